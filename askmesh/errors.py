@@ -1,0 +1,34 @@
+"""The errors that askmesh raises on purpose. An error's type says whose fault it is."""
+
+
+class AskmeshError(Exception):
+    """A failure with a one-line cause and, where there is one, the next step."""
+
+    def __init__(self, message: str, advice: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.advice = advice
+
+
+class UsageError(AskmeshError):
+    """The caller's fault: a wrong call, file or setting."""
+
+
+class Invalid(AskmeshError):
+    """A peer's fault: data that is malformed, forged, oversized or inconsistent."""
+
+
+class Unavailable(AskmeshError):
+    """A server's fault: a relay, blob server or mint is unreachable or refuses."""
+
+
+class StorageError(AskmeshError):
+    """This machine's fault: the home cannot be read or written."""
+
+
+class JobFailed(AskmeshError):
+    """Ends the running job as failed. `code` is the `error.code` of its result."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code

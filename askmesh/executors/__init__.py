@@ -1,0 +1,1 @@
+"""What runs a job. Executors know nothing of the market."""

@@ -1,0 +1,34 @@
+"""What the agent and `llm` executors need of a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from askmesh.ports import Meter
+from askmesh.protocol.chat import JsonObject, Reply, ToolSpec, Turn
+from askmesh.protocol.offers import ModelOffer
+
+OnText = Callable[[Literal["output", "reasoning"], str], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    turns: Sequence[Turn]
+    tools: Sequence[ToolSpec] = ()
+    output_schema: JsonObject | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+
+
+class Model(Protocol):
+    @property
+    def offer(self) -> ModelOffer: ...
+
+    async def complete(
+        self, request: Request, meter: Meter, on_text: OnText | None = None
+    ) -> Reply:
+        """One whole exchange, charged to the meter by the token.
+
+        The output limit shrinks to fit the meter. Tool calls come back as `turn.calls`, whichever
+        way the model writes them. An exchange that fails or is empty fails the job as `model`.
+        """

@@ -1,0 +1,1 @@
+"""The rules of a trade, as pure state machines."""

@@ -1,0 +1,1 @@
+"""The daemon and the servers that it can host."""

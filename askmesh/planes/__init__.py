@@ -1,0 +1,1 @@
+"""How events, bytes and money travel."""

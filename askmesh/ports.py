@@ -1,0 +1,250 @@
+"""The seams between trading, the planes and the executors."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import JsonValue
+
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.chat import Reply, Usage
+from askmesh.protocol.events import Event
+from askmesh.protocol.jobs import Job, Task
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.questions import Question
+from askmesh.protocol.reports import Failure, Step, Verdict
+from askmesh.protocol.results import Result
+from askmesh.protocol.wasm import WasmTask
+
+Data = bytes | Path
+Filter = Mapping[str, Any]
+
+
+class Clock(Protocol):
+    def now(self) -> float:
+        """For timers: about the Unix time, but never stepping while the process lives."""
+
+    def stamp(self) -> int:
+        """For events: the Unix time."""
+
+
+class Relay(Protocol):
+    """All of a mesh's relays, as one."""
+
+    @property
+    def online(self) -> bool:
+        """Whether some relay is connected and has answered every subscription."""
+
+    @property
+    def trouble(self) -> str | None:
+        """What keeps events from flowing, in words for the user. None when all is well."""
+
+    @property
+    def refusal(self) -> str | None:
+        """Set when every relay refuses this identity or its events, so that waiting is no use."""
+
+    def on_online(self, callback: Callable[[], None]) -> None:
+        """Call back each time a relay has connected and answered every subscription."""
+
+    def subscribe(
+        self, name: str, filters: Sequence[Filter], on_event: Callable[[Event], None]
+    ) -> None:
+        """Start or replace a subscription, which survives reconnection.
+
+        Each event comes once, verified, unexpired and matching. A filter without a `limit` is
+        paged back until it is caught up.
+        """
+
+    def send(self, event: Event, *, urgent: bool = True) -> None:
+        """Queue an event for every relay. One that is not urgent goes last, and is shed first."""
+
+    async def publish(self, event: Event) -> None:
+        """Send, and return once a relay has taken it. Raises `Unavailable` with the reasons."""
+
+    async def query(self, filters: Sequence[Filter]) -> list[Event]:
+        """The stored events that match. Raises `Unavailable` if no relay answers."""
+
+
+class Blobs(Protocol):
+    """All of a mesh's blob servers, as one, behind a local cache."""
+
+    async def put(self, data: Data) -> Body:
+        """Inline if small; otherwise encrypted and uploaded. The same bytes give the same body."""
+
+    async def get(self, body: Body) -> Data:
+        """The checked bytes: themselves if inline, and otherwise a file in the cache."""
+
+    async def read(self, body: Body) -> bytes: ...
+
+    async def put_public(self, data: Data) -> str:
+        """Upload in the clear, and return the hash."""
+
+    async def get_public(self, sha256: str) -> Path: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Trade:
+    """One award of one job, as settlement sees it."""
+
+    id: str
+    buyer: str
+    seller: str
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    payment: str
+    """Goes to the seller in the accept."""
+    spendable_msat: int
+    """What the job may cost, once rounding and fees are set aside."""
+
+
+@dataclass(frozen=True, slots=True)
+class Paid:
+    msat: int
+    """All that left the buyer, rounding and fees included."""
+    key: bytes | None
+    """What unseals the report."""
+
+
+class Settlement(Protocol):
+    """A way to pay. Every method may be repeated for a trade, also after a restart."""
+
+    def lock(self, trade: Trade) -> str:
+        """Seller: what the buyer must lock its hold to. Goes in the quote."""
+
+    async def hold(
+        self, trade: Trade, lock: str, *, wanted_msat: int, limit_msat: int, time_left_s: float
+    ) -> Hold:
+        """Buyer: set aside `wanted_msat`, or less, so that never more than `limit_msat` leaves."""
+
+    async def check(self, trade: Trade, payment: str, hold_msat: int, time_left_s: float) -> None:
+        """Seller: raise `Invalid` unless the payment backs this trade, and no other."""
+
+    def key(self, trade: Trade) -> bytes | None:
+        """Seller: the key to seal the report under, if payment is what reveals it."""
+
+    async def claim(self, trade: Trade, cost_msat: int) -> None:
+        """Seller: take the cost, and give the rest back."""
+
+    async def settle(self, trade: Trade, cost_msat: int) -> Paid:
+        """Buyer: wait for the claim. Raises `Invalid` if the hold came back unclaimed."""
+
+
+class Meter(Protocol):
+    """A job's fuel, which shares one budget with its children."""
+
+    @property
+    def used(self) -> int: ...
+
+    @property
+    def remaining(self) -> int:
+        """What can still be burnt, under both the fuel cap and the budget."""
+
+    def require(self, fuel: int) -> None:
+        """Fail the job as `out_of_fuel` or `out_of_budget` unless this much remains."""
+
+    def charge(self, fuel: int) -> None:
+        """Burn fuel. If less remains, burn that and fail the job."""
+
+    def reserve(self, fuel: int) -> AbstractContextManager[None]:
+        """Keep fuel from concurrent calls and children. Charge what was burnt on leaving."""
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    key: str
+    """Names the call within its job. Asking again under the same key gives the same child."""
+    task: Task
+    budget_msat: int | None = None
+
+
+SubAsk = Callable[[Sequence[Child]], Awaitable[list[Result]]]
+"""Run children side by side. One that a limit forbids comes back `unserved`, with the reason."""
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What an executor has produced so far. It is delivered however the job ends."""
+
+    output: Data = b""
+    stderr: bytes = b""
+    exit_code: int | None = None
+    files: Data | None = None
+    """A pack of the files under /out."""
+    profile: str = ""
+    """What the result depends on besides the job: the sandbox's digest, or the model."""
+    trace: list[Step] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    usage: Usage | None = None
+    reply: Reply | None = None
+    conversation: bytes | None = None
+
+
+class JobContext(Protocol):
+    """All that an executor may do. Every limit of a job is enforced behind it."""
+
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def buyer(self) -> str: ...
+
+    @property
+    def is_member(self) -> bool:
+        """Whether the buyer is in this mesh at this moment."""
+
+    @property
+    def meter(self) -> Meter: ...
+
+    @property
+    def blobs(self) -> Blobs: ...
+
+    @property
+    def outcome(self) -> Outcome: ...
+
+    @property
+    def sub_ask(self) -> SubAsk: ...
+
+    @property
+    def journal(self) -> Sequence[bytes]:
+        """What was recorded before a restart. The meter resumes from the last entry."""
+
+    async def record(self, entry: bytes) -> None:
+        """Add to the journal. Returns once it, and all that was audited before it, is saved."""
+
+    def emit(self, event: RunEvent) -> None: ...
+
+    def audit(self, kind: str, detail: Mapping[str, JsonValue]) -> None: ...
+
+    async def ask(self, question: Question) -> None:
+        """Wait for a person, holding no slot. Fails the job as `halted` unless they approve."""
+
+    def off_the_clock(self, reason: str) -> AbstractContextManager[None]:
+        """Stop the job's deadline for the node's one-time work."""
+
+
+class Executor(Protocol):
+    async def run(self, task: Any, context: JobContext) -> None:
+        """Fill in `context.outcome`. Raise `JobFailed` to fail; a timeout or a cancel cancels."""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """How a program ended in the sandbox."""
+
+    outcome: Outcome
+    fuel_used: int
+    error: Failure | None
+
+
+class Sandbox(Protocol):
+    async def run(
+        self,
+        task: WasmTask,
+        blobs: Blobs,
+        fuel: int,
+        off_the_clock: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> Run: ...

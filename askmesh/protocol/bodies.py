@@ -1,0 +1,39 @@
+"""Bytes named by their hash: inline when small, and otherwise an encrypted blob."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from askmesh.limits import MAX_BODY_BYTES, MAX_INLINE_BYTES
+from askmesh.protocol.wire import Count, Hex32, Url, Wire, sha256
+
+
+class BlobRef(Wire):
+    """Where a body's ciphertext is, and the key that opens it."""
+
+    sha256: Hex32
+    size: Count
+    key: Hex32
+    servers: Annotated[tuple[Url, ...], Field(max_length=8)]
+
+
+class Body(Wire):
+    sha256: Hex32
+    size: Annotated[int, Field(ge=0, le=MAX_BODY_BYTES)]
+    data: Annotated[bytes, Field(max_length=MAX_INLINE_BYTES)] | None = None
+    blob: BlobRef | None = None
+
+    @classmethod
+    def inline(cls, data: bytes) -> Self:
+        return cls(sha256=sha256(data), size=len(data), data=data)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.data is None) == (self.blob is None):
+            raise ValueError("a body is either inline or a blob")
+        if self.data is not None and not self.matches(self.data):
+            raise ValueError("the body does not match its hash")
+        return self
+
+    def matches(self, data: bytes) -> bool:
+        return len(data) == self.size and sha256(data) == self.sha256

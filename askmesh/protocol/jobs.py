@@ -1,0 +1,51 @@
+"""A job: a task, and the terms under which it and its children run."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from askmesh.limits import MAX_DEPTH, MAX_TIMEOUT_S
+from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.chat import LlmTask
+from askmesh.protocol.wasm import WasmTask
+from askmesh.protocol.wire import ExecutorName, Fuel, Hex32, JobId, Msat, Pay, Wire
+
+Task = WasmTask | AgentTask | LlmTask
+TASK_TYPES: dict[str, type[Task]] = {"wasm": WasmTask, "agent": AgentTask, "llm": LlmTask}
+
+Depth = Annotated[int, Field(ge=0, le=MAX_DEPTH)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_TIMEOUT_S)]
+VerifyMode = Annotated[str, Field(pattern=r"^(none|dual|sample:(0?\.[0-9]{1,9}|[01](\.0+)?))$")]
+
+
+class Parent(Wire):
+    """Where a child job stands in its tree."""
+
+    commit: Hex32
+    root_id: JobId
+    root_buyer: Hex32
+
+
+class Job(Wire):
+    id: JobId
+    nonce: Hex32
+    """Keeps the job's commitment from being guessed."""
+    executor: ExecutorName
+    task: Body
+    budget_msat: Msat
+    fuel_max: Fuel
+    timeout_s: Seconds
+    depth: Depth = 0
+    max_depth: Depth = 0
+    parent: Parent | None = None
+    to: Hex32 | None = None
+    """The only seller allowed, for the job and its children."""
+    open: bool = False
+    pay: Pay = "tab"
+    public: bool = False
+    verify: VerifyMode = "none"
+
+
+def cost_msat(fuel: int, rate: int) -> int:
+    return -(-fuel * rate // 10**9)

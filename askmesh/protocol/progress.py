@@ -1,0 +1,53 @@
+"""What a running job tells its buyer."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from askmesh.protocol.chat import Usage
+from askmesh.protocol.reports import Flag, Status
+from askmesh.protocol.wire import Count, ExecutorName, Fuel, Hex32, JobId, Msat, Name, Wire
+
+MAX_EVENT_CHARS = 2000
+
+EventType = Literal[
+    "started",
+    "note",
+    "output",
+    "reasoning",
+    "tool_started",
+    "tool_completed",
+    "tool_failed",
+    "tool_denied",
+    "flag",
+    "child",
+    "ended",
+]
+
+
+class Branch(Wire):
+    """The latest word on a job somewhere below the one that is followed."""
+
+    id: JobId
+    parent: JobId
+    executor: ExecutorName
+    status: Status | Literal["running"]
+    seller: Hex32 | None = None
+    fuel_used: Fuel = 0
+    cost_msat: Msat = 0
+    output_sha256: Hex32 | None = None
+
+
+class RunEvent(Wire):
+    type: EventType
+    number: Count = 0
+    """From 1, without gaps. The buyer numbers events as it saves them."""
+    at: float = 0
+    """When the buyer saw it."""
+    text: Annotated[str, Field(max_length=MAX_EVENT_CHARS)] = ""
+    step: Count | None = None
+    tool: Name | None = None
+    flag: Flag | None = None
+    child: Branch | None = None
+    seller: Hex32 | None = None
+    usage: Usage | None = None

@@ -1,0 +1,74 @@
+"""A job's ending, as its buyer sees it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from askmesh.protocol.chat import Reply, Usage
+from askmesh.protocol.reports import Failure, Status, Step, Verdict
+from askmesh.protocol.wire import ExecutorName, sha256
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    id: str
+    executor: ExecutorName
+    status: Status
+    seller: str | None = None
+    depth: int = 0
+    error: Failure | None = None
+    output: bytes = b""
+    fuel_used: int = 0
+    """The job's own."""
+    cost_msat: int = 0
+    """With that of its children and checks."""
+    trace: tuple[Step, ...] = ()
+    children: tuple["Result", ...] = ()
+    checks: tuple["Result", ...] = ()
+    """The other runs of a job that was verified."""
+    stderr: bytes = b""
+    exit_code: int | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+    profile: str = ""
+    verdicts: tuple[Verdict, ...] = ()
+    usage: Usage | None = None
+    reply: Reply | None = None
+    conversation: bytes | None = field(default=None, repr=False)
+    value: Any = None
+    """The output, parsed under the job's schema."""
+
+    @property
+    def output_sha256(self) -> str:
+        return sha256(self.output)
+
+    def walk(self) -> Iterator["Result"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def to_json(self) -> dict[str, Any]:
+        try:
+            output = self.output.decode()
+        except UnicodeDecodeError:
+            output = None
+        return {
+            "id": self.id,
+            "executor": self.executor,
+            "seller": self.seller,
+            "depth": self.depth,
+            "status": self.status,
+            "error": self.error and self.error.model_dump(),
+            "output": output,
+            "output_sha256": self.output_sha256,
+            "fuel_used": self.fuel_used,
+            "cost_msat": self.cost_msat,
+            "stderr": self.stderr.decode(errors="replace"),
+            "exit_code": self.exit_code,
+            "files": {path: sha256(data) for path, data in self.files.items()},
+            "profile": self.profile,
+            "usage": self.usage and self.usage.model_dump(),
+            "verdicts": [verdict.model_dump() for verdict in self.verdicts],
+            "trace": [step.model_dump(mode="json") for step in self.trace],
+            "checks": [check.to_json() for check in self.checks],
+            "children": [child.to_json() for child in self.children],
+        }

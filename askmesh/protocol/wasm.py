@@ -1,0 +1,39 @@
+"""What a WASM job asks for, and the form in which a batch answers."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from askmesh.limits import DEFAULT_MEMORY_BYTES, MAX_MEMORY_BYTES
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.reports import Failure
+from askmesh.protocol.wire import Count, Fuel, Name, Wire
+
+Argument = Annotated[str, Field(max_length=131_072, pattern=r"^[^\x00]*$")]
+Variable = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00=]+$")]
+
+
+class WasmTask(Wire):
+    executor: Literal["wasm"] = "wasm"
+    program: Body
+    """A module, binary or text; or a script, when `runtime` names what interprets it."""
+    runtime: Name | None = None
+    input: Body | None = None
+    files: Body | None = None
+    """A pack of files, which appear under /in."""
+    args: Annotated[tuple[Argument, ...], Field(max_length=4096)] = ()
+    env: Annotated[dict[Variable, Argument], Field(max_length=1024)] = {}
+    seed: Count = 0
+    memory_bytes: Annotated[int, Field(ge=65_536, le=MAX_MEMORY_BYTES)] = DEFAULT_MEMORY_BYTES
+    item_fuel: Fuel | None = None
+    """Makes the job a batch: `input` is a pack, and the program runs once for each entry, on at
+    most this much fuel. The output is a pack of the runs' outputs, each named by its `Item`."""
+
+
+class Item(Wire):
+    """How one run of a batch ended. A batch that runs out of fuel leaves its last items out."""
+
+    fuel_used: Fuel
+    error: Failure | None = None
+    exit_code: int | None = None
+    stderr: Annotated[bytes, Field(max_length=4096)] = b""

@@ -1,0 +1,1 @@
+"""Drives the market's state machines through the ports, saving before it acts."""
