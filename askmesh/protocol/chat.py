@@ -53,6 +53,15 @@ class Reply(Wire):
     model: Name
 
 
+class Steering(Wire):
+    """The finer controls of a model call."""
+
+    stop: Annotated[tuple[Name, ...], Field(max_length=16)] = ()
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+
+
 class LlmTask(Wire):
     executor: Literal["llm"] = "llm"
     turns: Annotated[tuple[Turn, ...], Field(min_length=1, max_length=10_000)]
@@ -61,3 +70,4 @@ class LlmTask(Wire):
     output_schema: JsonObject | None = None
     max_tokens: Annotated[int, Field(ge=1, le=10**6)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    steering: Steering | None = None

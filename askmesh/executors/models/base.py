@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from askmesh.ports import Meter
-from askmesh.protocol.chat import JsonObject, Reply, ToolSpec, Turn
+from askmesh.protocol.chat import JsonObject, Reply, Steering, ToolSpec, Turn
 from askmesh.protocol.offers import ModelOffer
 
 OnText = Callable[[Literal["output", "reasoning"], str], None]
@@ -18,6 +18,9 @@ class Request:
     output_schema: JsonObject | None = None
     max_tokens: int | None = None
     temperature: float | None = None
+    steering: Steering | None = None
+    explain_schema: bool = True
+    """False if the turns already say what the output must look like."""
 
 
 class Model(Protocol):
@@ -31,4 +34,5 @@ class Model(Protocol):
 
         The output limit shrinks to fit the meter. Tool calls come back as `turn.calls`, whichever
         way the model writes them. An exchange that fails or is empty fails the job as `model`.
+        A reply that stops on `length` has no calls; if the meter cut it, the job fails instead.
         """

@@ -1,0 +1,71 @@
+"""The `llm` executor: one metered model call, streamed to the buyer."""
+
+from typing import Literal
+
+from askmesh.errors import Invalid, JobFailed
+from askmesh.executors.models.base import Request
+from askmesh.executors.models.registry import Models
+from askmesh.ports import JobContext
+from askmesh.protocol.chat import LlmTask, Reply
+from askmesh.protocol.contracts import Contract
+from askmesh.protocol.progress import MAX_EVENT_CHARS, RunEvent
+
+STEP_FUEL = 500
+
+
+class LlmExecutor:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    async def run(self, task: LlmTask, context: JobContext) -> None:
+        contract = _contract(task)
+        model = self._models.pick(task.model)
+        outcome = context.outcome
+        outcome.profile = model.offer.model
+        request = Request(
+            task.turns,
+            task.tools,
+            task.output_schema,
+            task.max_tokens,
+            task.temperature,
+            task.steering,
+        )
+        streamed: list[str] = []
+
+        def on_text(kind: Literal["output", "reasoning"], text: str) -> None:
+            if kind == "output":
+                streamed.append(text)
+            for start in range(0, len(text), MAX_EVENT_CHARS):
+                context.emit(RunEvent(type=kind, text=text[start : start + MAX_EVENT_CHARS]))
+
+        context.meter.charge(STEP_FUEL)
+        try:
+            reply = await model.complete(request, context.meter, on_text)
+        finally:
+            outcome.output = "".join(streamed).encode()
+        outcome.usage = reply.usage
+        if outcome.output != reply.turn.content.encode():
+            raise JobFailed(
+                "model", "the model took back a part of its reply after it was streamed"
+            )
+        _check_whole(reply, task)
+        if contract and not reply.turn.calls and (problem := contract.problem(outcome.output)):
+            raise JobFailed("schema", problem)
+        outcome.reply = reply
+
+
+def _contract(task: LlmTask) -> Contract | None:
+    try:
+        return None if task.output_schema is None else Contract(task.output_schema)
+    except Invalid as error:
+        raise JobFailed("schema", error.message) from None
+
+
+def _check_whole(reply: Reply, task: LlmTask) -> None:
+    if reply.stop != "length":
+        return
+    tokens = reply.usage.output_tokens
+    if task.max_tokens is None or tokens < task.max_tokens:
+        raise JobFailed("model", f"the model's own limit cut its reply off after {tokens} tokens")
+    if not reply.turn.content.strip():
+        raise JobFailed("limit", f"max_tokens ({task.max_tokens}) ran out before any answer")

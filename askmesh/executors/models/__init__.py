@@ -1,0 +1,1 @@
+"""Clients for language models: two APIs, three ways to write an action, one meter."""

@@ -1,0 +1,59 @@
+"""What the two APIs have in common."""
+
+from collections.abc import Iterable, Mapping, Set
+from typing import Annotated, Any, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import from_json, to_json
+
+from askmesh.executors.models.base import Request
+from askmesh.executors.models.draft import Draft
+from askmesh.protocol.chat import JsonObject, ToolCall
+
+TokenCount = Annotated[int, Field(lt=2**48)] | None
+
+
+class Lenient(BaseModel):
+    """A provider's JSON, which gains fields without notice."""
+
+    model_config = ConfigDict(defer_build=True, allow_inf_nan=False)
+
+
+class Dialect(Protocol):
+    @property
+    def route(self) -> str: ...
+
+    def headers(self, key: str | None) -> dict[str, str]: ...
+
+    def prompt(self, request: Request) -> bytes:
+        """The members of the request's JSON that hold its turns and tools."""
+
+    def controls(self, request: Request, max_tokens: int, refused: Set[str]) -> dict[str, Any]:
+        """The other members. Those that are None or `refused` are not sent."""
+
+    def draft(self) -> Draft: ...
+
+
+def json_array(items: Iterable[bytes]) -> bytes:
+    return b"[%b]" % b",".join(items)
+
+
+def json_body(prompt: bytes, controls: Mapping[str, Any]) -> bytes:
+    return b"%b,%b}" % (to_json(controls)[:-1], prompt)
+
+
+def arguments_of(call: ToolCall) -> JsonObject:
+    """A call's arguments, or none if they are broken: servers refuse a history with bad JSON."""
+    try:
+        arguments = from_json(call.arguments, allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def is_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True

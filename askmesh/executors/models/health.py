@@ -1,0 +1,66 @@
+"""What a server's list of models says about one of them."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, ValidationError
+
+from askmesh.executors.models.dialect import Lenient
+from askmesh.executors.models.faults import Fault
+from askmesh.executors.models.server import Server
+
+# Ollama and vLLM serve only what they list. Others take aliases, or ignore the name.
+_EXACT_OWNERS = frozenset({"library", "vllm"})
+
+Window = Annotated[int, Field(ge=0, le=10**9)] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    trouble: str | None = None
+    context_tokens: int | None = None
+
+
+class _Meta(Lenient):
+    n_ctx: Window = None
+
+
+class _Entry(Lenient):
+    id: str
+    owned_by: str | None = None
+    meta: _Meta | None = None  # llama.cpp
+    max_model_len: Window = None  # vLLM
+    context_length: Window = None  # OpenRouter, Routstr
+    max_input_tokens: Window = None  # Anthropic
+
+    @property
+    def context_tokens(self) -> int | None:
+        loaded = self.meta.n_ctx if self.meta else None
+        return loaded or self.max_model_len or self.context_length or self.max_input_tokens
+
+
+class _Listing(Lenient):
+    data: list[_Entry]
+
+
+async def check(server: Server, model: str) -> Health:
+    try:
+        entries = _Listing.model_validate_json(await server.listing()).data
+    except ValidationError:
+        return Health()
+    except Fault as fault:
+        return Health(server.describe(fault) if _stops_calls(fault) else None)
+    for entry in entries:
+        if entry.id.lower() in (model.lower(), f"{model.lower()}:latest"):
+            return Health(context_tokens=entry.context_tokens)
+    if any(entry.owned_by in _EXACT_OWNERS for entry in entries):
+        names = ", ".join(entry.id[:80] for entry in entries[:8])
+        return Health(f"the server has no model {model}; it has {names}")
+    return Health(context_tokens=entries[0].context_tokens if len(entries) == 1 else None)
+
+
+def _stops_calls(fault: Fault) -> bool:
+    """A server may lack the list, or a key the scope to read it, while calls work."""
+    if fault.status == 401:
+        return "scope" not in str(fault)
+    return fault.status in (0, 502, 503, 504)

@@ -1,0 +1,119 @@
+"""A node's models: which of them work, and which one a job gets."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Self
+
+from askmesh.errors import JobFailed, UsageError
+from askmesh.executors.models.base import Model
+from askmesh.executors.models.ecash import Purse
+from askmesh.protocol.offers import ModelOffer
+from askmesh.settings.models import ModelSettings
+
+if TYPE_CHECKING:
+    from askmesh.executors.models.served import ServedModel
+
+__all__ = ["Models", "Purse"]
+
+logger = logging.getLogger(__name__)
+
+MAX_MODELS = 64
+PROBE_WORKING_S = 10
+PROBE_BROKEN_S = 2
+HOSTED_PROBE_FACTOR = 6  # a provider's list is long, and its requests are counted
+
+
+class Models:
+    def __init__(self, settings: Mapping[str, ModelSettings], purse: Purse | None = None) -> None:
+        if len(settings) > MAX_MODELS or not all(0 < len(name) <= 200 for name in settings):
+            raise UsageError(f"a node has up to {MAX_MODELS} models, named in 1 to 200 characters")
+        self._served: dict[str, ServedModel] = {}
+        self._models: dict[str, Model] = {}
+        self._doubts: dict[str, asyncio.Event] = {}
+        for name in sorted(settings, key=lambda name: name != "default"):
+            self._add(name, settings[name], purse)
+
+    def _add(self, name: str, settings: ModelSettings, purse: Purse | None) -> None:
+        from askmesh.executors.models.actions import PromptedModel
+        from askmesh.executors.models.notations import JsonNotation, TextNotation
+        from askmesh.executors.models.served import ServedModel
+
+        self._doubts[name] = asyncio.Event()
+        served = self._served[name] = ServedModel(name, settings, purse, self._doubts[name].set)
+        if settings.actions == "native":
+            self._models[name] = served
+        else:
+            notation = JsonNotation() if settings.actions == "schema" else TextNotation()
+            self._models[name] = PromptedModel(served, notation)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*(model.close() for model in self._served.values()))
+
+    @property
+    def offers(self) -> tuple[ModelOffer, ...]:
+        return tuple(model.offer for model in self._served.values() if model.trouble is None)
+
+    async def probe(self) -> dict[str, str | None]:
+        """Check every model without a paid call, and return the trouble with each."""
+        await asyncio.gather(*(model.probe() for model in self._served.values()))
+        return {name: _trouble_at(model) for name, model in self._served.items()}
+
+    async def watch(self, on_change: Callable[[], object]) -> None:
+        """Keep `offers` true until cancelled, and call back whenever it has changed."""
+        async with asyncio.TaskGroup() as group:
+            for name in self._served:
+                group.create_task(self._watch(name, on_change))
+            await asyncio.Future()
+
+    async def _watch(self, name: str, on_change: Callable[[], object]) -> None:
+        model, doubt = self._served[name], self._doubts[name]
+        factor = HOSTED_PROBE_FACTOR if model.settings.url.startswith("https:") else 1
+        while True:
+            with suppress(TimeoutError):
+                wait_s = PROBE_BROKEN_S if model.trouble else PROBE_WORKING_S
+                await asyncio.wait_for(doubt.wait(), wait_s * factor)
+            doubt.clear()
+            before = model.offer, model.trouble is None
+            await model.probe()
+            if (model.offer, model.trouble is None) != before:
+                level = logging.WARNING if model.trouble else logging.INFO
+                logger.log(level, "model %s: %s", name, _trouble_at(model) or "working")
+                on_change()
+
+    def pick(
+        self,
+        *wanted_names: str | None,
+        needs: Collection[str] = (),
+        avoid_family: str | None = None,
+    ) -> Model:
+        """The first model that is named, or else the first that is capable.
+
+        A named model is never replaced by another. `avoid_family` is only a preference.
+        """
+        wanted = next(filter(None, wanted_names), None)
+        found = list(self._served.values())
+        if not found:
+            raise JobFailed("model", "this node has no model")
+        if wanted:
+            found = [model for model in found if wanted in (model.offer.name, model.offer.model)]
+        if not found:
+            names = ", ".join(self._served)[:1000]
+            raise JobFailed("model", f"this node has no model {wanted}; it has {names}")
+        found = [model for model in found if set(needs) <= set(model.offer.capabilities)]
+        if not found:
+            subject = f"model {wanted} lacks" if wanted else "every model of this node lacks"
+            raise JobFailed("model", f"{subject} one of the capabilities {', '.join(needs)}")
+        best = min(found, key=lambda it: (bool(it.trouble), it.offer.family == avoid_family))
+        if best.trouble:
+            raise JobFailed("model", f"model {best.offer.name}: {best.trouble}")
+        return self._models[best.offer.name]
+
+
+def _trouble_at(model: "ServedModel") -> str | None:
+    """For the operator alone: buyers are not told where a model is."""
+    return model.trouble and f"{model.trouble} ({model.settings.url.partition('?')[0]})"

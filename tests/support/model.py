@@ -1,0 +1,270 @@
+"""A scripted model server on loopback, which streams in both the OpenAI and the Anthropic API.
+
+    with ModelServer([call("calc", expression="6*7"), "42"]) as server:    # or `async with`
+        Models({"default": server.settings()})      # or config.write_text(server.toml())
+        ...
+        assert server.requests[1].observations == ["42"]
+
+A script is a list of replies, used in order, or a function (plain or async) from a `Seen` request
+to a reply. A reply is a string, a `Say`, a `Refuse` or a `Raw`. The server has its own thread, so
+blocking tests and other processes can use it.
+"""
+
+import asyncio
+import inspect
+import itertools
+import json
+import threading
+from dataclasses import dataclass, field
+
+import tomlkit
+from aiohttp import web
+
+from askmesh.settings.models import ModelSettings
+
+_call_ids = (f"call_{number}" for number in itertools.count(1))
+
+
+@dataclass
+class Say:
+    text: str = ""
+    calls: list = field(default_factory=list)
+    """Pairs of a name and arguments: a dictionary, or a string that is sent as it is."""
+    reasoning: str = ""
+    usage: tuple | None = (10, 5)
+    cut: bool = False
+    """Stop on the length limit."""
+    delay_s: float = 0
+    """Before each event of the stream."""
+
+
+@dataclass
+class Refuse:
+    status: int = 400
+    message: str = "refused by the script"
+    headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Raw:
+    """Bytes to send as they are. Among them, a number is a pause and a function is awaited."""
+
+    parts: list
+    content_type: str = "text/event-stream"
+    headers: dict = field(default_factory=dict)
+    hang_up: bool = False
+
+
+def call(name, /, thought="", **arguments):
+    """A reply that calls one tool."""
+    return Say(thought, [(name, arguments)])
+
+
+def sse(*events):
+    texts = (event if isinstance(event, str) else json.dumps(event) for event in events)
+    return "".join(f"data: {text}\n\n" for text in texts).encode()
+
+
+def delta(finish=None, **fields):
+    """One chunk of an OpenAI stream."""
+    return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish}]}
+
+
+@dataclass
+class Seen:
+    api: str
+    headers: dict
+    body: dict
+
+    @property
+    def turns(self):
+        """Pairs of a role and its text, the same for both APIs."""
+        system = [{"role": "system", "content": self.body.get("system", [])}]
+        turns = []
+        for message in system + self.body["messages"]:
+            if isinstance(message["content"], str):
+                turns.append((message["role"], message["content"]))
+                continue
+            for block in message["content"]:
+                if block["type"] == "tool_result":
+                    turns.append(("tool", block["content"]))
+                elif block["type"] == "text":
+                    turns.append((message["role"], block["text"]))
+        return turns
+
+    def said_by(self, role):
+        return [text for speaker, text in self.turns if speaker == role]
+
+    @property
+    def system(self):
+        return "\n".join(self.said_by("system"))
+
+    @property
+    def prompt(self):
+        """The last thing that the user said."""
+        return self.said_by("user")[-1]
+
+    @property
+    def observations(self):
+        return self.said_by("tool")
+
+    @property
+    def tools(self):
+        return [tool.get("function", tool)["name"] for tool in self.body.get("tools", [])]
+
+
+class ModelServer:
+    def __init__(self, script=(), *, port=0):
+        self.script = script
+        self.port = port
+        self.requests = []
+        self.listing = {"data": [{"id": "scripted"}]}
+        """What `/v1/models` answers: JSON, or a `Refuse`."""
+        self.refund = lambda token: Refuse(404)
+        """What `/v1/balance/refund` answers, given the token that was paid."""
+
+    @property
+    def script(self):
+        return self._script
+
+    @script.setter
+    def script(self, script):
+        self._script = script if callable(script) else list(script)
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}/v1"
+
+    def table(self, **changes):
+        return {"api": "openai", "url": self.url, "model": "scripted", **changes}
+
+    def settings(self, **changes):
+        return ModelSettings(**self.table(**changes))
+
+    def toml(self, name="default", **changes):
+        return tomlkit.dumps({"models": {name: self.table(**changes)}})
+
+    def __enter__(self):
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+        return self
+
+    def __exit__(self, *_):
+        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def __aenter__(self):
+        return self.__enter__()
+
+    async def __aexit__(self, *_):
+        self.__exit__()
+
+    async def _start(self):
+        app = web.Application(client_max_size=2**28)
+        app.router.add_get("/v1/models", self._list)
+        app.router.add_post("/v1/chat/completions", self._complete)
+        app.router.add_post("/v1/messages", self._complete)
+        app.router.add_post("/v1/balance/refund", self._refund)
+        self._runner = web.AppRunner(app, shutdown_timeout=0.05, handler_cancellation=True)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        self.port = self._runner.addresses[0][1]
+
+    async def _list(self, request):
+        if isinstance(self.listing, Refuse):
+            return await _send(request, self.listing)
+        return web.json_response(self.listing)
+
+    async def _refund(self, request):
+        return await _send(request, self.refund(request.headers["X-Cashu"]))
+
+    async def _complete(self, request):
+        api = "anthropic" if request.path.endswith("messages") else "openai"
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        seen = Seen(api, headers, await request.json())
+        self.requests.append(seen)
+        if callable(self.script):
+            reply = self.script(seen)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        else:
+            reply = self.script.pop(0) if self.script else Refuse(400, "the script has run out")
+        if isinstance(reply, str):
+            reply = Say(reply)
+        if isinstance(reply, Say):
+            events = [sse(event) for event in stream_of(reply, api)]
+            paced = [part for event in events for part in (reply.delay_s, event)]
+            reply = Raw(paced if reply.delay_s else [b"".join(events)])
+        return await _send(request, reply)
+
+
+async def _send(request, reply):
+    if isinstance(reply, Refuse):
+        error = {"error": {"message": reply.message}}
+        return web.json_response(error, status=reply.status, headers=reply.headers)
+    response = web.StreamResponse(headers={"Content-Type": reply.content_type, **reply.headers})
+    await response.prepare(request)
+    for part in reply.parts:
+        if isinstance(part, bytes):
+            await response.write(part)
+        else:
+            await (part() if callable(part) else asyncio.sleep(part))
+    if reply.hang_up:
+        request.transport.close()
+    return response
+
+
+def stream_of(say, api):
+    calls = [
+        (next(_call_ids), name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+        for name, arguments in say.calls
+    ]
+    return list((_openai if api == "openai" else _anthropic)(say, calls))
+
+
+def _halves(text):
+    return [half for half in (text[: len(text) // 2], text[len(text) // 2 :]) if half]
+
+
+def _openai(say, calls):
+    yield delta(role="assistant")
+    yield from (delta(reasoning_content=half) for half in _halves(say.reasoning))
+    yield from (delta(content=half) for half in _halves(say.text))
+    for index, (call_id, name, arguments) in enumerate(calls):
+        yield delta(tool_calls=[{"index": index, "id": call_id, "function": {"name": name}}])
+        for half in _halves(arguments):
+            yield delta(tool_calls=[{"index": index, "function": {"arguments": half}}])
+    yield delta("length" if say.cut else "tool_calls" if calls else "stop")
+    if say.usage:
+        usage = {"prompt_tokens": say.usage[0], "completion_tokens": say.usage[1]}
+        yield {"choices": [], "usage": usage}
+    yield "[DONE]"
+
+
+def _anthropic(say, calls):
+    input_tokens, output_tokens = say.usage or (0, 0)
+    opening = {"content": [], "usage": {"input_tokens": input_tokens, "output_tokens": 1}}
+    yield {"type": "message_start", "message": opening}
+    blocks = []
+    if say.reasoning:
+        pieces = [{"type": "thinking_delta", "thinking": half} for half in _halves(say.reasoning)]
+        signed = {"type": "signature_delta", "signature": "signed"}
+        blocks.append(({"type": "thinking", "thinking": ""}, [*pieces, signed]))
+    if say.text:
+        pieces = [{"type": "text_delta", "text": half} for half in _halves(say.text)]
+        blocks.append(({"type": "text", "text": ""}, pieces))
+    for call_id, name, arguments in calls:
+        pieces = [{"type": "input_json_delta", "partial_json": half} for half in _halves(arguments)]
+        blocks.append(({"type": "tool_use", "id": call_id, "name": name, "input": {}}, pieces))
+    for index, (block, pieces) in enumerate(blocks):
+        yield {"type": "content_block_start", "index": index, "content_block": block}
+        for piece in pieces:
+            yield {"type": "content_block_delta", "index": index, "delta": piece}
+        yield {"type": "content_block_stop", "index": index}
+    reason = "max_tokens" if say.cut else "tool_use" if calls else "end_turn"
+    usage = {"output_tokens": output_tokens}
+    yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}
+    yield {"type": "message_stop"}
