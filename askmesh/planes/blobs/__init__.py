@@ -1,0 +1,1 @@
+"""The data plane: a Blossom client behind a local cache."""

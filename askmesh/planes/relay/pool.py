@@ -1,0 +1,193 @@
+"""All of a mesh's relays, as one."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from websockets.exceptions import InvalidURI
+from websockets.uri import parse_uri
+
+from askmesh.errors import Unavailable, UsageError
+from askmesh.limits import MAX_EVENT_BYTES
+from askmesh.planes.relay.link import Link
+from askmesh.planes.relay.subscription import Subscription
+from askmesh.ports import Filter
+from askmesh.protocol import frames
+from askmesh.protocol.events import Event
+from askmesh.protocol.keys import Keys
+
+OUTAGE_WAIT_S = 3  # before giving up on relays that are all unreachable
+PUBLISH_WAIT_S = 20
+QUERY_WAIT_S = 120
+STRAGGLER_WAIT_S = 2  # for the other relays, once one has answered a query
+FLUSH_WAIT_S = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Publication:
+    outcome: asyncio.Future[bool]
+    refusals: dict[str, str] = field(default_factory=dict)
+
+
+class RelayPool:
+    def __init__(self, urls: Sequence[str], keys: Keys) -> None:
+        self._subscriptions: dict[str, Subscription] = {}
+        self._links = [
+            Link(url, keys, self._subscriptions, self._announce, self._on_verdict)
+            for url in dict.fromkeys(map(_checked, urls))
+        ]
+        self._callbacks: list[Callable[[], None]] = []
+        self._publications: dict[str, list[_Publication]] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        self._tasks = [asyncio.create_task(link.run()) for link in self._links]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(FLUSH_WAIT_S):
+                    for link in self._links:
+                        if not link.unreachable:
+                            await link.idle.wait()
+        finally:
+            await _cancel(self._tasks)
+
+    @property
+    def online(self) -> bool:
+        return any(link.online for link in self._links)
+
+    @property
+    def trouble(self) -> str | None:
+        if any(link.connected and not link.trouble for link in self._links):
+            return None
+        return self._explain({})
+
+    @property
+    def refusal(self) -> str | None:
+        if not all(link.refusal for link in self._links):
+            return None
+        return self._explain({link.url: link.refusal for link in self._links})
+
+    def on_online(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+
+    def subscribe(
+        self, name: str, filters: Sequence[Filter], on_event: Callable[[Event], None]
+    ) -> None:
+        """With no filters, the subscription ends."""
+        is_new = name not in self._subscriptions
+        if filters:
+            self._subscriptions[name] = Subscription(filters, on_event)
+        else:
+            self._subscriptions.pop(name, None)
+        for link in self._links:
+            link.subscribe(name, is_new=is_new)
+
+    def send(self, event: Event, *, urgent: bool = True) -> None:
+        try:
+            self._queue(event, urgent=urgent)
+        except Unavailable as error:
+            log.warning("dropped event %.8s of kind %d: %s", event.id, event.kind, error)
+
+    async def publish(self, event: Event) -> None:
+        self._queue(event, urgent=True)
+        publication = _Publication(asyncio.get_running_loop().create_future())
+        waiting = self._publications.setdefault(event.id, [])
+        waiting.append(publication)
+        try:
+            await self._wait(publication.outcome, publication.refusals, PUBLISH_WAIT_S)
+        finally:
+            waiting.remove(publication)
+            if not waiting:
+                del self._publications[event.id]
+
+    async def query(self, filters: Sequence[Filter]) -> list[Event]:
+        """Newest first."""
+        events: list[Event] = []
+        subscription = Subscription(filters, events.append)
+        query = _Publication(asyncio.get_running_loop().create_future())
+
+        async def ask(link: Link) -> None:
+            try:
+                await link.query(subscription)
+            except Unavailable as error:
+                self._count(query, link.url, error.message)
+            else:
+                self._count(query, link.url, None)
+
+        tasks = {link: asyncio.create_task(ask(link)) for link in self._links}
+        try:
+            await self._wait(query.outcome, query.refusals, QUERY_WAIT_S)
+            if others := [task for link, task in tasks.items() if not link.unreachable]:
+                await asyncio.wait(others, timeout=STRAGGLER_WAIT_S)
+        finally:
+            await _cancel(list(tasks.values()))
+        return sorted(events, key=lambda event: (-event.created_at, event.id))
+
+    def _queue(self, event: Event, *, urgent: bool) -> None:
+        frame = frames.encode("EVENT", event)
+        if len(frame) > MAX_EVENT_BYTES:
+            raise Unavailable(f"an event of {len(frame)} bytes is more than relays take")
+        for link in self._links:
+            link.send(event, frame, urgent=urgent)
+
+    async def _wait(
+        self, outcome: asyncio.Future[bool], refusals: Mapping[str, str], timeout_s: float
+    ) -> None:
+        """Return once one relay has obliged. Give up early if the rest are out of reach."""
+        for _ in range(round(timeout_s / OUTAGE_WAIT_S)):
+            await asyncio.wait([outcome], timeout=OUTAGE_WAIT_S)
+            hopeless = all(link.unreachable or link.url in refusals for link in self._links)
+            if outcome.done() or hopeless:
+                break
+        if not (outcome.done() and outcome.result()):
+            raise Unavailable(self._explain(refusals), "Run `askmesh doctor` to see what to do.")
+
+    def _on_verdict(self, url: str, event_id: str, refusal: str | None) -> None:
+        for publication in self._publications.get(event_id, ()):
+            self._count(publication, url, refusal)
+
+    def _count(self, publication: _Publication, url: str, refusal: str | None) -> None:
+        if refusal is not None:
+            publication.refusals[url] = refusal
+        decided = refusal is None or len(publication.refusals) == len(self._links)
+        if decided and not publication.outcome.done():
+            publication.outcome.set_result(refusal is None)
+
+    def _explain(self, reasons: Mapping[str, str | None]) -> str:
+        each = [
+            f"{link.url}: {reasons.get(link.url) or link.trouble or 'no answer yet'}"
+            for link in self._links
+        ]
+        return "; ".join(each) or "no relay is configured"
+
+    def _announce(self) -> None:
+        for callback in list(self._callbacks):
+            try:
+                callback()
+            except Exception:
+                log.exception("failed to act on a relay coming online")
+
+
+def _checked(url: str) -> str:
+    try:
+        parse_uri(url)
+    except (InvalidURI, ValueError):
+        raise UsageError(
+            f"{url!r} is not a relay's address", "Write it as ws://HOST:PORT or wss://HOST."
+        ) from None
+    return url
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)

@@ -1,0 +1,216 @@
+"""One open connection to a relay: its frames, its authentication and its requests."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from websockets.asyncio.client import ClientConnection
+from websockets.asyncio.connection import broadcast
+
+from askmesh.errors import Invalid, Unavailable
+from askmesh.planes.relay.subscription import Subscription
+from askmesh.ports import Filter
+from askmesh.protocol import frames, nip42
+from askmesh.protocol.filters import END_OF_TIME
+from askmesh.protocol.keys import Keys
+
+AUTH_WAIT_S = 2
+ANSWER_WAIT_S = 10  # of silence, however long the whole answer takes
+MAX_QUERIES = 3  # at once, since relays allow few subscriptions
+PAGE_EVENTS = 5000
+SHORT_PAGE_EVENTS = 20  # no relay cuts its answers this short
+MAX_PAGES = 2000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Request:
+    """One REQ, and how far its answer has come."""
+
+    id: str
+    subscription: Subscription
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    reason: str = ""
+    events: int = 0
+    oldest: int = END_OF_TIME
+
+
+class Session:
+    def __init__(
+        self,
+        url: str,
+        socket: ClientConnection,
+        keys: Keys,
+        subscriptions: Mapping[str, Subscription],
+    ) -> None:
+        self._url = url
+        self._socket = socket
+        self._keys = keys
+        self._subscriptions = subscriptions
+        self._serials = itertools.count()
+        self._requests: dict[str, Request] = {}
+        self._queries = asyncio.Semaphore(MAX_QUERIES)
+        self._challenge: str | None = None
+        self._auth_id = ""
+        self._auth_answered = asyncio.Event()
+        self._auth_refusal: str | None = None
+        self._ended = False
+
+    def write(self, frame: bytes) -> None:
+        # Unlike `send`, this needs no task. The outbox bounds what can pile up in the socket.
+        broadcast((self._socket,), frame, text=True)
+
+    async def read(
+        self, on_ok: Callable[[str, bool, str], None], on_notice: Callable[[str], None]
+    ) -> NoReturn:
+        """Handle frames until the connection ends, which raises."""
+        try:
+            while True:
+                data = await self._socket.recv(decode=False)
+                try:
+                    self._handle(frames.decode(data), on_ok, on_notice)
+                except Invalid as error:
+                    log.info("dropped a frame from %s: %s", self._url, error)
+        finally:
+            self._ended = True
+            for request_id in list(self._requests):
+                self._on_closed(request_id, "error: the connection was lost")
+
+    def open(self, name: str, subscription: Subscription, filters: Sequence[Filter]) -> Request:
+        if self._ended:
+            raise Unavailable("error: the connection was lost")
+        request = Request(f"{name}:{next(self._serials)}", subscription)
+        self._requests[request.id] = request
+        self.write(frames.encode("REQ", request.id, *filters))
+        return request
+
+    def close(self, request: Request) -> None:
+        if self._requests.pop(request.id, None):
+            self.write(frames.encode("CLOSE", request.id))
+
+    async def answer(self, request: Request) -> None:
+        """Wait for the end of the stored events. Raises `Unavailable` with the relay's reason."""
+        heard = -1
+        while not request.answered.is_set() and heard < request.events:
+            heard = request.events
+            await _wait(request.answered, ANSWER_WAIT_S)
+        if request.closed.is_set():
+            raise Unavailable(request.reason)
+        if not request.answered.is_set():
+            raise Unavailable("error: the relay does not answer subscriptions")
+
+    async def authenticate(self, reason: str) -> None:
+        """After a refusal for want of it. Raises `Unavailable` if the relay rejects the proof."""
+        if frames.prefix(reason) != "auth-required":
+            raise Unavailable(reason)
+        if self._auth_refusal:
+            self._prove_identity()
+        await _wait(self._auth_answered, AUTH_WAIT_S)
+        if self._auth_refusal:
+            raise Unavailable(self._auth_refusal)
+
+    async def query(self, subscription: Subscription) -> None:
+        """Fetch all that is stored for the subscription's filters."""
+        await self.catch_up(await self._fetch(subscription, subscription.filters))
+
+    async def catch_up(self, first: Request) -> None:
+        """Page back through what the relay may have left out of its first answer."""
+        subscription = first.subscription
+        if first.events < SHORT_PAGE_EVENTS:
+            return
+        for each in subscription.unlimited:
+            # An answer to several filters does not say how far back it went for each.
+            alone = len(subscription.filters) == 1
+            await self._page_back(subscription, each, first.oldest if alone else None)
+
+    async def _page_back(self, subscription: Subscription, each: Filter, until: int | None) -> None:
+        for _ in range(MAX_PAGES):
+            bounds = {"limit": PAGE_EVENTS} | ({} if until is None else {"until": until})
+            page = await self._fetch(subscription, [{**each, **bounds}])
+            if page.events < SHORT_PAGE_EVENTS:
+                return
+            # The page may have ended within its oldest second, so that second is asked for again.
+            until = page.oldest if until is None else min(page.oldest, until - 1)
+            if until < each.get("since", 0):
+                return
+        log.warning("stopped paging back on %s after %d pages", self._url, MAX_PAGES)
+
+    async def _fetch(self, subscription: Subscription, filters: Sequence[Filter]) -> Request:
+        async with self._queries:
+            try:
+                return await self._fetch_once(subscription, filters)
+            except Unavailable as error:
+                await self.authenticate(error.message)
+                return await self._fetch_once(subscription, filters)
+
+    async def _fetch_once(self, subscription: Subscription, filters: Sequence[Filter]) -> Request:
+        request = self.open("", subscription, filters)
+        try:
+            await self.answer(request)
+        finally:
+            self.close(request)
+        return request
+
+    def _handle(
+        self,
+        frame: list[Any],
+        on_ok: Callable[[str, bool, str], None],
+        on_notice: Callable[[str], None],
+    ) -> None:
+        match frame:
+            case ["EVENT", str(request_id), dict(raw)]:
+                self._on_event(request_id, raw)
+            case ["OK", str(event_id), bool(taken), *rest]:
+                reason = frames.printable(rest[0]) if rest and rest[0] else ""
+                if event_id == self._auth_id:
+                    self._auth_refusal = None if taken else reason
+                    self._auth_answered.set()
+                else:
+                    on_ok(event_id, taken, reason)
+            case ["EOSE", str(request_id), *_]:
+                if request := self._requests.get(request_id):
+                    request.answered.set()
+            case ["CLOSED", str(request_id), *rest]:
+                self._on_closed(request_id, frames.printable(rest[0]) if rest else "")
+            case ["AUTH", str(challenge)]:
+                self._challenge = challenge
+                self._prove_identity()
+            case ["NOTICE", text]:
+                on_notice(frames.printable(text))
+            case _:
+                raise Invalid("it is not a frame of NIP-01")
+
+    def _on_event(self, request_id: str, raw: dict[str, Any]) -> None:
+        if request := self._requests.get(request_id):
+            request.events += 1
+            if isinstance(created_at := raw.get("created_at"), int):
+                request.oldest = min(request.oldest, created_at)
+            request.subscription.receive(raw)
+        elif successor := self._subscriptions.get(request_id.rpartition(":")[0]):
+            successor.receive(raw)  # it was on its way while its subscription was replaced
+
+    def _on_closed(self, request_id: str, reason: str) -> None:
+        if request := self._requests.pop(request_id, None):
+            request.reason = reason or "error: the relay closed a subscription"
+            request.closed.set()
+            request.answered.set()
+
+    def _prove_identity(self) -> None:
+        if self._challenge is not None:
+            proof = nip42.answer(self._keys, self._url, self._challenge, int(time.time()))
+            self._auth_id, self._auth_refusal = proof.id, None
+            self._auth_answered.clear()
+            self.write(frames.encode("AUTH", proof))
+
+
+async def _wait(event: asyncio.Event, timeout_s: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
