@@ -1,0 +1,1 @@
+"""The mesh behind the interfaces that other programs already speak."""

@@ -1,0 +1,68 @@
+"""Who may come through a door: a caller with the token, and no web page from elsewhere."""
+
+import hmac
+import secrets
+from collections.abc import Collection
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+from yarl import URL
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(24)
+
+
+def guard(token: str, *, hosts: Collection[str] = (), public: Collection[str] = ()) -> Middleware:
+    """Need `Authorization: Bearer TOKEN`, except on `public` paths, which must hold no data.
+
+    A request must name this server by its address, as `localhost`, or by one of `hosts`. That
+    stops a page whose own name has been pointed at this machine.
+    """
+    if not token:
+        raise ValueError("a door needs a token")
+    names = {"localhost", *(host.lower() for host in hosts)}
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not _is_own_host(request, names):
+            return refusal(403, "forbidden_host", "this server does not answer to that host name")
+        if not _is_own_origin(request):
+            return refusal(403, "forbidden_origin", "pages from other origins may not call this")
+        if request.path not in public and not _has_token(request, token):
+            response = refusal(401, "invalid_api_key", "the bearer token is missing or wrong")
+            response.headers["WWW-Authenticate"] = "Bearer"
+            return response
+        return await handler(request)
+
+    return middleware
+
+
+def refusal(status: int, code: str, message: str) -> web.Response:
+    """An error in the shape that OpenAI's clients read."""
+    return web.json_response(error_body(status, code, message), status=status)
+
+
+def error_body(status: int, code: str, message: str) -> dict[str, dict[str, str | None]]:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def _is_own_host(request: web.Request, names: Collection[str]) -> bool:
+    try:
+        host = URL.build(scheme="http", authority=request.headers.get("Host", "")).host
+    except ValueError:
+        return False
+    address, *_ = request.get_extra_info("sockname") or ("",)
+    return bool(host) and (host in names or host == address)
+
+
+def _is_own_origin(request: web.Request) -> bool:
+    origin = request.headers.get("Origin")
+    return origin is None or origin in (f"http://{request.host}", f"https://{request.host}")
+
+
+def _has_token(request: web.Request, token: str) -> bool:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    same = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+    return same and scheme.lower() == "bearer"
