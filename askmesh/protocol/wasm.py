@@ -9,6 +9,8 @@ from askmesh.protocol.bodies import Body
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.wire import Count, Fuel, Name, Wire
 
+MAX_ITEM_STDERR_BYTES = 4096
+
 Argument = Annotated[str, Field(max_length=131_072, pattern=r"^[^\x00]*$")]
 Variable = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00=]+$")]
 
@@ -27,7 +29,8 @@ class WasmTask(Wire):
     memory_bytes: Annotated[int, Field(ge=65_536, le=MAX_MEMORY_BYTES)] = DEFAULT_MEMORY_BYTES
     item_fuel: Fuel | None = None
     """Makes the job a batch: `input` is a pack, and the program runs once for each entry, on at
-    most this much fuel. The output is a pack of the runs' outputs, each named by its `Item`."""
+    most this much fuel. The output is a pack of the runs' outputs, each named by its `Item`.
+    Their files come back under `INDEX/`, counted from 0."""
 
 
 class Item(Wire):
@@ -36,4 +39,4 @@ class Item(Wire):
     fuel_used: Fuel
     error: Failure | None = None
     exit_code: int | None = None
-    stderr: Annotated[bytes, Field(max_length=4096)] = b""
+    stderr: Annotated[bytes, Field(max_length=MAX_ITEM_STDERR_BYTES)] = b""

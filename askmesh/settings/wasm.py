@@ -1,7 +1,22 @@
 """`[wasm]`: the sandbox."""
 
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from askmesh.limits import MAX_MEMORY_BYTES, MIB
 from askmesh.settings.base import Section
 
 
 class WasmSettings(Section):
-    pass
+    max_memory_mib: Annotated[int, Field(ge=1, le=MAX_MEMORY_BYTES // MIB)] = 2048
+    """The most memory that one job may ask for."""
+    cache_dir: Path | None = None
+    """Where compiled code is kept. By default the user's cache folder, which all homes share."""
+    cache_mib: Annotated[int, Field(ge=1)] = 4096
+    cache_days: Annotated[int, Field(ge=1)] = 30
+
+    @property
+    def max_memory_bytes(self) -> int:
+        return self.max_memory_mib * MIB

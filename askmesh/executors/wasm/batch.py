@@ -1,0 +1,70 @@
+"""Runs a program once for each entry of a pack, as if each were a job of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from askmesh.errors import JobFailed
+from askmesh.executors.wasm.machine import Ending, packed
+from askmesh.limits import MAX_BATCH_ITEMS, MAX_FILES, MAX_OUTPUT_BYTES, MAX_PATH_BYTES, MIB
+from askmesh.protocol.packs import entry_header, unpack
+from askmesh.protocol.reports import Failure
+from askmesh.protocol.wasm import MAX_ITEM_STDERR_BYTES, Item
+
+
+@dataclass(slots=True)
+class Batch:
+    fuel_used: int = 0
+    error: JobFailed | None = None
+    output: bytearray = field(default_factory=bytearray)
+    files: bytearray = field(default_factory=bytearray)
+    file_count: int = 0
+
+    def run(
+        self,
+        run: Callable[[memoryview, int], Ending],
+        inputs: memoryview,
+        fuel: int,
+        item_fuel: int,
+    ) -> None:
+        """Stop at the first item that the batch has no fuel or room for. Its fuel is burnt."""
+        entries = unpack(inputs)
+        if len(entries) > MAX_BATCH_ITEMS:
+            raise JobFailed("limit", f"a batch holds more than {MAX_BATCH_ITEMS:,} items")
+        for index, (_, stdin) in enumerate(entries):
+            allowance = min(item_fuel, fuel - self.fuel_used)
+            ending = run(stdin, allowance)
+            self.fuel_used += ending.fuel_used
+            if allowance < item_fuel and ending.error and ending.error.code == "out_of_fuel":
+                stop = ending.error
+            elif not self._add(index, ending):
+                limit = f"{MAX_OUTPUT_BYTES // MIB} MiB"
+                stop = JobFailed("limit", f"an item's output does not fit a batch's {limit}")
+            else:
+                continue
+            self.error = None if index else stop
+            return
+
+    def _add(self, index: int, ending: Ending) -> bool:
+        files = [(f"{index}/{path}", content) for path, content in ending.files]
+        if any(len(path.encode()) > MAX_PATH_BYTES for path, _ in files):
+            files, ending.error = [], JobFailed("limit", "an output path is too long for a batch")
+        item = Item(
+            fuel_used=ending.fuel_used,
+            error=Failure.of(ending.error) if ending.error else None,
+            exit_code=ending.exit_code,
+            stderr=bytes(ending.stderr[-MAX_ITEM_STDERR_BYTES:]),
+        )
+        header = entry_header(item.encode().decode(), len(ending.stdout))
+        chunks = packed(files)
+        if (
+            len(self.output) + len(header) + len(ending.stdout) > MAX_OUTPUT_BYTES
+            or len(self.files) + sum(map(len, chunks)) > MAX_OUTPUT_BYTES
+            or self.file_count + len(files) > MAX_FILES
+        ):
+            return False
+        self.output += header
+        self.output += ending.stdout
+        for chunk in chunks:
+            self.files += chunk
+        self.file_count += len(files)
+        return True

@@ -1,0 +1,91 @@
+"""Has modules compiled, each in a process of its own and once however many jobs wait for it."""
+
+import asyncio
+import signal
+from functools import cached_property
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from platformdirs import user_cache_path
+
+from askmesh.errors import JobFailed
+from askmesh.executors.wasm import cache
+from askmesh.executors.wasm.child import Child, Died
+from askmesh.executors.wasm.messages import Build, Source
+from askmesh.executors.wasm.runtimes import Runtime
+from askmesh.limits import DAY_S, MAX_SETUP_S, MIB
+from askmesh.protocol.bodies import Body
+from askmesh.settings.wasm import WasmSettings
+
+MAX_MODULE_BYTES = 128 * MIB
+# A stranger's module gets a base allowance, and more for each MiB of its size.
+COMPILE_BYTES, COMPILE_BYTES_PER_MIB, MAX_COMPILE_BYTES = 512 * MIB, 96 * MIB, 4096 * MIB
+COMPILE_CPU_S, COMPILE_CPU_S_PER_MIB, MAX_COMPILE_CPU_S = 10, 10, 300
+RUNTIME_COMPILE_BYTES = 8192 * MIB
+
+
+class Builder:
+    def __init__(self, settings: WasmSettings, compilers: int) -> None:
+        self._settings = settings
+        self._slots = asyncio.Semaphore(compilers)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._runtime_builds: dict[str, asyncio.Task[None]] = {}
+
+    @cached_property
+    def _folder(self) -> Path:
+        folder = self._settings.cache_dir or user_cache_path("askmesh") / "compiled"
+        folder = folder.expanduser().absolute()
+        cache.prepare(folder)
+        return folder
+
+    def path(self, module_sha256: str) -> str:
+        return f"{self._folder}/{cache.file_name(module_sha256)}"
+
+    async def build(self, module: Body, source: Source) -> None:
+        """Cancelling this kills the compiler."""
+        if module.size > MAX_MODULE_BYTES:
+            raise JobFailed("limit", f"the module is larger than {MAX_MODULE_BYTES // MIB} MiB")
+        size_mib = module.size / MIB
+        memory_bytes = min(int(COMPILE_BYTES + COMPILE_BYTES_PER_MIB * size_mib), MAX_COMPILE_BYTES)
+        cpu_s = min(int(COMPILE_CPU_S + COMPILE_CPU_S_PER_MIB * size_mib), MAX_COMPILE_CPU_S)
+        async with self._locks.setdefault(module.sha256, asyncio.Lock()), self._slots:
+            if not await self._compile(source, module.sha256, memory_bytes, cpu_s):
+                allowance = f"{memory_bytes // MIB} MiB or {cpu_s} s"
+                raise JobFailed("limit", f"compiling the module takes more than {allowance}")
+
+    async def build_runtime(self, runtime: Runtime) -> None:
+        """The compiler outlives a cancel, so that the next job gains from its work."""
+        task = self._runtime_builds.get(runtime.hash)
+        if task is None or task.done():
+            task = self._runtime_builds[runtime.hash] = asyncio.create_task(self._runtime(runtime))
+        await asyncio.shield(task)
+
+    async def close(self) -> None:
+        for task in self._runtime_builds.values():
+            task.cancel()
+        await asyncio.gather(*self._runtime_builds.values(), return_exceptions=True)
+
+    async def _runtime(self, runtime: Runtime) -> None:
+        source, sha256 = str(runtime.module), runtime.module_sha256
+        if not await self._compile(source, sha256, RUNTIME_COMPILE_BYTES, MAX_SETUP_S):
+            raise JobFailed("node", "the node ran out of memory or time compiling its runtime")
+
+    async def _compile(self, source: Source, sha256: str, memory_bytes: int, cpu_s: int) -> bool:
+        """False if the compiler was ended by one of its caps."""
+        cache.prepare(self._folder)
+        compiled = self.path(sha256)
+        if Path(compiled).exists():
+            return True
+        limits = (self._settings.cache_mib * MIB, self._settings.cache_days * DAY_S)
+        compiler = await Child.start("compiler", memory_bytes)
+        try:
+            report, _, _ = await compiler.ask(Build(source, sha256, compiled, cpu_s, *limits))
+        except Died:
+            if -await compiler.kill() in (signal.SIGABRT, signal.SIGSEGV, signal.SIGXCPU):
+                return False
+            raise JobFailed("node", "the node's compiler died") from None
+        finally:
+            await compiler.kill()
+        if report.error:
+            raise JobFailed(*report.error)
+        return True

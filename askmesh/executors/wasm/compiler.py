@@ -1,0 +1,55 @@
+"""A process that compiles one module into the cache, under caps on memory and time."""
+
+import fcntl
+import hashlib
+import os
+import resource
+from pathlib import Path
+
+from askmesh.errors import JobFailed
+from askmesh.executors.wasm import cache
+from askmesh.executors.wasm.confinement import cap, confine, load
+from askmesh.executors.wasm.messages import Build, Report, receive, send
+from askmesh.executors.wasm.modules import compile_module
+from askmesh.executors.wasm.native import new_engine
+
+
+def main() -> None:
+    orders, reports = confine()
+    build = Build(*receive(orders))
+    cap(resource.RLIMIT_CPU, build.cpu_s)
+    error = None
+    try:
+        _build_once(build)
+    except JobFailed as failure:
+        error = (failure.code, failure.message)
+    except OSError as failure:
+        error = ("node", f"the node cannot compile into its cache: {failure.strerror}")
+    except MemoryError:
+        os.abort()  # as wasmtime does when it meets the cap
+    send(reports, Report(error=error))
+
+
+def _build_once(build: Build) -> None:
+    """Of the nodes that want a module at one time, one compiles it and the others wait."""
+    compiled = Path(build.compiled)
+    lock_path = compiled.with_suffix(".lock")
+    with lock_path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            if not compiled.exists():
+                cache.store(compiled, _compile(build))
+                cache.prune(compiled, build.cache_bytes, build.cache_age_s)
+        finally:
+            lock_path.unlink(missing_ok=True)
+
+
+def _compile(build: Build) -> bytearray:
+    source = bytes(load(build.source))
+    if hashlib.sha256(source).hexdigest() != build.sha256:
+        raise JobFailed("node", "the node's copy of the module is damaged")
+    return compile_module(new_engine(), source).serialize()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""What a node and its child processes say to each other. It is plain data, never a pickle."""
+
+import marshal
+import struct
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+Source = bytes | str
+"""The bytes themselves, or the path of a file that holds them."""
+Chunks = Sequence[bytes | bytearray | memoryview]
+
+FRAME = struct.Struct("<QQQ")
+"""The sizes of a message, and of the output and the files that follow it."""
+
+
+class Order(NamedTuple):
+    """Asks a worker to run a job. The answer is any number of fuel readings, then a `Report`."""
+
+    compiled: str
+    runtime: str | None
+    script: Source
+    input: Source
+    files: Source
+    args: tuple[str, ...]
+    env: dict[str, str]
+    seed: bytes
+    memory_bytes: int
+    fuel: int
+    item_fuel: int | None
+
+
+class Report(NamedTuple):
+    fuel_used: int = 0
+    error: tuple[str, str] | None = None
+    exit_code: int | None = None
+    stderr: bytes = b""
+
+
+NOT_COMPILED = "not_compiled"
+"""The error with which a worker asks for the module to be compiled first."""
+
+
+class Build(NamedTuple):
+    """Asks a compiler for a module. The answer is a `Report`."""
+
+    source: Source
+    sha256: str
+    compiled: str
+    cpu_s: int
+    cache_bytes: int
+    cache_age_s: int
+
+
+def frame(message: tuple[Any, ...] | int, output_bytes: int = 0, files_bytes: int = 0) -> bytes:
+    data = marshal.dumps(message if isinstance(message, int) else tuple(message))
+    return FRAME.pack(len(data), output_bytes, files_bytes) + data
+
+
+def send(
+    stream: BinaryIO, message: tuple[Any, ...] | int, output: Chunks = (), files: Chunks = ()
+) -> None:
+    stream.write(frame(message, sum(map(len, output)), sum(map(len, files))))
+    stream.writelines(output)
+    stream.writelines(files)
+    stream.flush()
+
+
+def receive(stream: BinaryIO) -> Any:
+    """The node's next message, or None once it has gone."""
+    header = stream.read(FRAME.size)
+    return marshal.loads(stream.read(FRAME.unpack(header)[0])) if header else None

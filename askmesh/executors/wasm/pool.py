@@ -1,0 +1,161 @@
+"""The sandbox as a node sees it: worker processes, started on demand and kept warm."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Self
+
+from askmesh.errors import JobFailed
+from askmesh.executors.wasm import runtimes
+from askmesh.executors.wasm.builder import Builder
+from askmesh.executors.wasm.child import Child, Died
+from askmesh.executors.wasm.messages import NOT_COMPILED, Order, Report, Source
+from askmesh.executors.wasm.profile import MAX_DISK_BYTES, profile
+from askmesh.executors.wasm.runtimes import Runtime
+from askmesh.limits import MAX_OUTPUT_BYTES, MIB
+from askmesh.ports import Blobs, Outcome, Run
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.reports import Failure
+from askmesh.protocol.wasm import WasmTask
+from askmesh.settings.wasm import WasmSettings
+
+log = logging.getLogger(__name__)
+
+# What a worker may need besides its guest's memory: files, a run's and a batch's output, and its
+# own code and tables. At a lower cap, `memory.grow` would fail here and not on other nodes.
+HOST_BYTES = 2 * MAX_DISK_BYTES + 4 * MAX_OUTPUT_BYTES + 1024 * MIB
+
+
+class Pool:
+    def __init__(self, settings: WasmSettings, *, workers: int) -> None:
+        self._settings = settings
+        self._runtimes = runtimes.installed()
+        self._builder = Builder(settings, workers)
+        self._slots = asyncio.Semaphore(workers)
+        self._idle: list[Child] = []
+        self._workers: set[Child] = set()
+
+    @property
+    def runtimes(self) -> dict[str, str]:
+        """The name and hash of each runtime that is installed."""
+        return {name: runtime.hash for name, runtime in self._runtimes.items()}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._idle.clear()
+        await asyncio.gather(self._builder.close(), *map(self._retire, list(self._workers)))
+
+    async def run(
+        self,
+        task: WasmTask,
+        blobs: Blobs,
+        fuel: int,
+        off_the_clock: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        on_fuel: Callable[[int], None] | None = None,
+    ) -> Run:
+        """Run a job. Cancelling kills its worker, so `on_fuel` hears the total as it grows."""
+        try:
+            runtime = self._admit(task)
+            program = await _source(blobs, task.program)
+            order = await self._order(task, runtime, program, blobs, fuel)
+            report, output, files = await self._ask(order, on_fuel)
+            if _needs_compiling(report):
+                if runtime:
+                    with off_the_clock(f"compiling the {task.runtime} runtime, once: about 2 min"):
+                        await self._builder.build_runtime(runtime)
+                else:
+                    await self._builder.build(task.program, program)
+                report, output, files = await self._ask(order, on_fuel)
+            if _needs_compiling(report):
+                raise JobFailed("node", "the node cannot load code from its cache")
+        except JobFailed as failure:
+            return Run(Outcome(profile=profile()), 0, Failure.of(failure))
+        outcome = Outcome(
+            output=output,
+            stderr=report.stderr,
+            exit_code=report.exit_code,
+            files=files or None,
+            profile=profile(runtime.hash) if runtime else profile(),
+        )
+        error = Failure.of(JobFailed(*report.error)) if report.error else None
+        return Run(outcome, report.fuel_used, error)
+
+    def _admit(self, task: WasmTask) -> Runtime | None:
+        if task.memory_bytes > self._settings.max_memory_bytes:
+            limit = f"{self._settings.max_memory_mib} MiB"
+            raise JobFailed("node", f"this node gives a job at most {limit} of memory")
+        if task.runtime and task.runtime not in self._runtimes:
+            advice = "Python comes with askmesh's `python` extra"
+            raise JobFailed("node", f"this node has no {task.runtime!r} runtime; {advice}")
+        return self._runtimes[task.runtime] if task.runtime else None
+
+    async def _order(
+        self, task: WasmTask, runtime: Runtime | None, program: Source, blobs: Blobs, fuel: int
+    ) -> Order:
+        return Order(
+            compiled=self._builder.path(runtime.module_sha256 if runtime else task.program.sha256),
+            runtime=task.runtime,
+            script=program if runtime else b"",
+            input=await _source(blobs, task.input),
+            files=await _source(blobs, task.files),
+            args=task.args,
+            env=task.env,
+            seed=_seed(task),
+            memory_bytes=task.memory_bytes,
+            fuel=fuel,
+            item_fuel=task.item_fuel,
+        )
+
+    async def _ask(
+        self, order: Order, on_fuel: Callable[[int], None] | None
+    ) -> tuple[Report, bytes, bytes]:
+        async with self._slots:
+            worker = await self._take_worker()
+            try:
+                answer = await worker.ask(order, on_fuel)
+            except Died:
+                log.warning("a sandbox worker died with status %d", await self._retire(worker))
+                raise JobFailed("node", "the node's sandbox worker died") from None
+            except BaseException:
+                await self._retire(worker)
+                raise
+            self._idle.append(worker)
+            return answer
+
+    async def _take_worker(self) -> Child:
+        while self._idle:
+            worker = self._idle.pop()
+            if worker.alive:
+                return worker
+            await self._retire(worker)
+        # A guest's exceptions live in a second heap, which may grow as large as its memory.
+        worker = await Child.start("worker", 2 * self._settings.max_memory_bytes + HOST_BYTES)
+        self._workers.add(worker)
+        return worker
+
+    async def _retire(self, worker: Child) -> int:
+        self._workers.discard(worker)
+        return await worker.kill()
+
+
+def _needs_compiling(report: Report) -> bool:
+    return report.error is not None and report.error[0] == NOT_COMPILED
+
+
+async def _source(blobs: Blobs, body: Body | None) -> Source:
+    """A program is fetched even if it is compiled already: its hash alone must not run it."""
+    if body is None:
+        return b""
+    data = await blobs.get(body)
+    return data if isinstance(data, bytes) else str(data.absolute())
+
+
+def _seed(task: WasmTask) -> bytes:
+    """The job's content but its input, which the worker adds for each run of a batch."""
+    files = task.files.sha256 if task.files else None
+    content = (task.program.sha256, files, task.args, sorted(task.env.items()), task.seed)
+    return hashlib.sha256(ascii(content).encode()).digest()

@@ -1,0 +1,58 @@
+"""All that a program can observe of the sandbox. Its digest goes in every receipt."""
+
+import hashlib
+from functools import cache
+
+from askmesh.limits import DAY_S, KIB, MIB
+
+NAME = "wasip1/1"
+"""Count this up with any change to the host that alters a program's output or fuel."""
+
+ENGINE: dict[str, bool | int] = {
+    "consume_fuel": True,
+    "cranelift_nan_canonicalization": True,
+    "max_wasm_stack": 8 * MIB,
+    "wasm_component_model": False,
+    "wasm_custom_page_sizes": False,
+    "wasm_exceptions": True,
+    "wasm_function_references": True,
+    "wasm_gc": False,
+    "wasm_memory64": False,
+    "wasm_multi_memory": False,
+    "wasm_relaxed_simd": True,
+    "wasm_relaxed_simd_deterministic": True,
+    "wasm_simd": True,
+    "wasm_stack_switching": False,
+    "wasm_tail_call": True,
+    "wasm_threads": False,
+    "wasm_wide_arithmetic": False,
+}
+
+# The host's work is priced like the guest's, at about one fuel a nanosecond. A byte costs one.
+CALL_FUEL = 2000
+STEP_FUEL = 300  # a buffer, an argument, a part of a path, a directory entry, a subscription
+CHECKPOINT_FUEL = 10**7
+
+EPOCH_NS = 1_735_689_600 * 10**9  # 2025-01-01T00:00:00Z
+MAX_SLEEP_NS = DAY_S * 10**9
+
+MAX_DISK_BYTES = 512 * MIB
+NODE_BYTES = 2 * KIB  # the disk space of an empty file, a folder or a link
+MAX_NAME_BYTES = 255
+MAX_LINK_HOPS = 32
+MAX_OPEN_FILES = 1024
+MAX_VECTOR = 1024  # buffers in a read or a write, subscriptions in a poll
+MAX_TABLES = 16
+MAX_TABLE_ELEMENTS = 1_000_000
+
+
+@cache
+def profile(runtime_hash: str = "") -> str:
+    """The profile's name and a digest of the settings above, wasmtime's version and the runtime."""
+    from importlib.metadata import version
+
+    settings = sorted((name, value) for name, value in globals().items() if name.isupper())
+    # Patch releases carry fixes alone, and nodes that differ by one must still be comparable.
+    release = version("wasmtime").partition(".")[0]
+    digest = hashlib.sha256(repr((settings, release, runtime_hash)).encode())
+    return f"{NAME}:{digest.hexdigest()[:32]}"

@@ -1,0 +1,232 @@
+"""A file system in memory. It copies from a job's files only what a program touches."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from askmesh.errors import JobFailed
+from askmesh.executors.wasm import profile
+from askmesh.executors.wasm.wasi.abi import Errno, Filetype, Refused
+from askmesh.limits import MAX_PATH_BYTES, MIB
+
+Tree: TypeAlias = "dict[str, memoryview | Tree]"
+"""Files as a job brings them. Runs share a tree, and never change it."""
+
+
+def tree_of(files: Mapping[str, memoryview]) -> Tree:
+    """Nest paths, of which none lies under another."""
+    root: Tree = {}
+    for path, content in files.items():
+        *folders, name = path.split("/")
+        folder = root
+        for part in folders:
+            below = folder.setdefault(part, {})
+            if isinstance(below, dict):
+                folder = below
+        folder[name] = content
+    return root
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    filetype: ClassVar[Filetype] = Filetype.UNKNOWN
+    inode: int
+    data: memoryview | bytearray = field(default_factory=bytearray)
+    """A view while it is the job's own copy, and an array once the program has written."""
+    links: int = 1
+    opens: int = 0
+    accessed_ns: int = profile.EPOCH_NS
+    modified_ns: int = profile.EPOCH_NS
+
+
+class File(Node):
+    filetype = Filetype.REGULAR_FILE
+
+
+class Link(Node):
+    filetype = Filetype.SYMBOLIC_LINK
+
+
+@dataclass(slots=True, eq=False)
+class Directory(Node):
+    filetype = Filetype.DIRECTORY
+    entries: "dict[str, Node | memoryview | Tree]" = field(default_factory=dict)
+
+
+class Place(NamedTuple):
+    """Where a path leads: a name in a directory, and what is there."""
+
+    directory: Directory
+    name: str
+    node: Node | None
+    slash: bool
+    """Whether the path ended in a slash, and so can only name a directory."""
+
+    def existing(self) -> Node:
+        if self.node is None:
+            raise Refused(Errno.NOENT)
+        if self.slash and not isinstance(self.node, Directory):
+            raise Refused(Errno.NOTDIR)
+        return self.node
+
+
+class FileSystem:
+    def __init__(self, burn: Callable[[int], None]) -> None:
+        self._burn = burn
+        self._used_bytes = 0
+        self._last_inode = 0
+        self._parents: dict[int, int] = {}
+
+    def new_inode(self) -> int:
+        self._last_inode += 1
+        return self._last_inode
+
+    def mount(self, tree: Tree) -> Directory:
+        return Directory(self.new_inode(), entries=dict(tree))
+
+    def parent_inode(self, directory: Directory) -> int:
+        return self._parents.get(directory.inode, directory.inode)
+
+    def child(self, directory: Directory, name: str) -> Node | None:
+        entry = directory.entries.get(name)
+        if entry is None or isinstance(entry, Node):
+            return entry
+        node = self.mount(entry) if isinstance(entry, dict) else File(self.new_inode(), entry)
+        self._enter(directory, name, node)
+        return node
+
+    def resolve(self, start: Directory, path: str, follow: bool) -> Place:
+        """Walk a path, which may not leave `start`. `follow` is about a link at its end."""
+        trail, pending, slash = [start], self._parts(path), path.endswith("/")
+        hops = 0
+        while pending:
+            name = pending.pop()
+            if name == "..":
+                trail.pop()
+                if not trail:
+                    raise Refused(Errno.PERM)
+            if name in (".", ".."):
+                continue
+            node = self.child(trail[-1], name)
+            if isinstance(node, Link) and (pending or follow):
+                if (hops := hops + 1) > profile.MAX_LINK_HOPS:
+                    raise Refused(Errno.LOOP)
+                target = str(node.data, "utf-8")
+                slash = slash or (not pending and target.endswith("/"))
+                pending += self._parts(target)
+            elif not pending:
+                return Place(trail[-1], name, node, slash)
+            elif isinstance(node, Directory):
+                trail.append(node)
+            else:
+                raise Refused(Errno.NOTDIR if node else Errno.NOENT)
+        return Place(trail[-1], ".", trail[-1], slash)
+
+    def add(self, place: Place, node: Node) -> None:
+        if place.node is not None:
+            raise Refused(Errno.EXIST)
+        _check_vacancy(place, node)
+        self.claim(profile.NODE_BYTES)
+        self._enter(place.directory, place.name, node)
+
+    def remove(self, place: Place) -> None:
+        node = place.existing()
+        if isinstance(node, Directory):
+            if place.name == ".":
+                raise Refused(Errno.INVAL)
+            if node.entries:
+                raise Refused(Errno.NOTEMPTY)
+            del self._parents[node.inode]
+        del place.directory.entries[place.name]
+        node.links -= 1
+        self.claim(-profile.NODE_BYTES)
+        self.release(node)
+
+    def move(self, source: Place, target: Place) -> None:
+        node = source.existing()
+        if "." in (source.name, target.name):
+            raise Refused(Errno.BUSY)
+        if node is target.node:
+            return
+        if isinstance(node, Directory):
+            self._refuse_cycle(node, target.directory)
+        if target.node is not None:
+            if isinstance(node, Directory) != isinstance(target.node, Directory):
+                raise Refused(Errno.NOTDIR if isinstance(node, Directory) else Errno.ISDIR)
+            self.remove(target)
+        _check_vacancy(target, node)
+        del source.directory.entries[source.name]
+        self._enter(target.directory, target.name, node)
+
+    def resize(self, node: Node, size: int) -> bytearray:
+        """Make a node's data the program's own, at this size."""
+        if isinstance(node.data, memoryview):
+            kept = node.data[:size]
+            self._allocate(len(kept))
+            node.data = bytearray(kept)
+        growth = size - len(node.data)
+        if growth > 0:
+            self._allocate(growth)
+            node.data += bytes(growth)
+        elif growth < 0:
+            self.claim(growth)
+            del node.data[size:]
+        return node.data
+
+    def release(self, node: Node) -> None:
+        """Give back a node's space, if no name and no descriptor leads to it."""
+        if node.links == node.opens == 0:
+            self.resize(node, 0)
+
+    def claim(self, size: int) -> None:
+        self._used_bytes += size
+        if self._used_bytes > profile.MAX_DISK_BYTES:
+            limit = profile.MAX_DISK_BYTES // MIB
+            raise JobFailed("limit", f"the program's files take more than {limit} MiB")
+
+    def files_under(self, root: Directory) -> Iterator[tuple[str, memoryview]]:
+        """Every regular file, in a fixed order."""
+        pending: list[tuple[str, Node | None]] = [("", root)]
+        while pending:
+            path, node = pending.pop()
+            if len(path.encode()) > MAX_PATH_BYTES:
+                raise JobFailed("limit", f"an output path is longer than {MAX_PATH_BYTES} bytes")
+            if isinstance(node, File):
+                yield path, memoryview(node.data)
+            elif isinstance(node, Directory):
+                prefix = f"{path}/" if path else ""
+                names = sorted(node.entries, reverse=True)
+                pending += [(prefix + name, self.child(node, name)) for name in names]
+
+    def _allocate(self, size: int) -> None:
+        self.claim(size)
+        self._burn(size)
+
+    def _enter(self, directory: Directory, name: str, node: Node) -> None:
+        directory.entries[name] = node
+        if isinstance(node, Directory):
+            self._parents[node.inode] = directory.inode
+
+    def _parts(self, path: str) -> list[str]:
+        """A path's names, last first."""
+        self._burn(profile.STEP_FUEL * (path.count("/") + 1))
+        if not path:
+            raise Refused(Errno.NOENT)
+        if path.startswith("/"):
+            raise Refused(Errno.PERM)
+        return [name for name in reversed(path.split("/")) if name]
+
+    def _refuse_cycle(self, moved: Directory, into: Directory) -> None:
+        inode: int | None = into.inode
+        while inode is not None:
+            self._burn(profile.STEP_FUEL)
+            if inode == moved.inode:
+                raise Refused(Errno.INVAL)
+            inode = self._parents.get(inode)
+
+
+def _check_vacancy(place: Place, node: Node) -> None:
+    if place.directory.links == 0 or (place.slash and not isinstance(node, Directory)):
+        raise Refused(Errno.NOENT)
+    if len(place.name.encode()) > profile.MAX_NAME_BYTES:
+        raise Refused(Errno.NAMETOOLONG)

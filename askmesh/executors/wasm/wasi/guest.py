@@ -1,0 +1,163 @@
+"""One run of a program as the host sees it: its memory, fuel, clock and open files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from struct import Struct
+
+from askmesh.errors import JobFailed
+from askmesh.executors.wasm import profile
+from askmesh.executors.wasm.wasi import abi
+from askmesh.executors.wasm.wasi.abi import Errno, Refused
+from askmesh.executors.wasm.wasi.filesystem import Directory, FileSystem, Node, Place, Tree
+from askmesh.limits import MAX_OUTPUT_BYTES, MAX_PATH_BYTES, MAX_STDERR_BYTES, MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """What a program is given besides its standard input. The runs of a batch share it."""
+
+    args: Sequence[bytes]
+    env: Sequence[bytes]
+    mounts: Mapping[str, Tree]
+    seed: bytes
+    memory_bytes: int
+
+
+class Sink(Node):
+    """Standard output or error, of which the last `kept_bytes` are kept."""
+
+    def __init__(self, inode: int, name: str, kept_bytes: int) -> None:
+        super().__init__(inode)
+        self._name = name
+        self._kept_bytes = kept_bytes
+        self._size = 0
+        self._tail = bytearray()
+
+    def write(self, data: memoryview) -> None:
+        self._size += len(data)
+        if self._size > MAX_OUTPUT_BYTES:
+            self._tail.clear()
+            limit = MAX_OUTPUT_BYTES // MIB
+            raise JobFailed("limit", f"the program wrote more than {limit} MiB to {self._name}")
+        self._tail += data[-self._kept_bytes :]
+        del self._tail[: -self._kept_bytes]
+
+    def written(self) -> bytearray:
+        return self._tail
+
+
+@dataclass(slots=True)
+class Descriptor:
+    node: Node
+    rights: int
+    flags: int = 0
+    position: int = 0
+    mounted_at: bytes | None = None
+    listing: Sequence[str] = ()
+    """A directory's names when reading began, so that changes do not shift the reader's place."""
+
+
+class Tank:
+    """A run's fuel. It starts with one to spare, because wasmtime stops a guest at zero."""
+
+    def __init__(self, fuel: int) -> None:
+        self.limit = fuel
+        self.left = fuel + 1
+
+    @property
+    def used(self) -> int:
+        return min(self.limit, self.limit + 1 - self.left)
+
+    def burn(self, fuel: int) -> None:
+        self.left -= fuel
+        if self.left <= 0:
+            raise JobFailed("out_of_fuel", f"the program burnt all of its {self.limit:,} fuel")
+
+
+class Guest:
+    def __init__(self, setup: Setup, stdin: memoryview, fuel: int) -> None:
+        self.setup = setup
+        self.stdin = stdin
+        self.memory = memoryview(b"")
+        self.tank = Tank(fuel)
+        self.burn = self.tank.burn
+        self.slept_ns = 0
+        self.random_state = b""
+        self.disk = disk = FileSystem(self.burn)
+        self.stdout = Sink(disk.new_inode(), "standard output", MAX_OUTPUT_BYTES)
+        self.stderr = Sink(disk.new_inode(), "standard error", MAX_STDERR_BYTES)
+        self.mounts = {path: disk.mount(tree) for path, tree in setup.mounts.items()}
+        opened = [
+            Descriptor(Node(disk.new_inode(), stdin), abi.RIGHT_READ | abi.RIGHT_POLL),
+            Descriptor(self.stdout, abi.RIGHT_WRITE | abi.RIGHT_POLL),
+            Descriptor(self.stderr, abi.RIGHT_WRITE | abi.RIGHT_POLL),
+        ]
+        for path, root in self.mounts.items():
+            opened.append(Descriptor(root, abi.DIRECTORY_RIGHTS, mounted_at=path.encode()))
+        self.descriptors = dict(enumerate(opened))
+
+    def now_ns(self, clock: int = abi.CLOCK_REALTIME) -> int:
+        """Time passes at a nanosecond a fuel, and in sleep."""
+        if clock > abi.LAST_CLOCK:
+            raise Refused(Errno.INVAL)
+        start_ns = profile.EPOCH_NS if clock == abi.CLOCK_REALTIME else 0
+        return start_ns + self.tank.used + self.slept_ns
+
+    def view(self, address: int, size: int) -> memoryview:
+        if address + size > len(self.memory):
+            raise JobFailed(
+                "trap", f"the program gave a WASI call a pointer outside its memory ({address:#x})"
+            )
+        return self.memory[address : address + size]
+
+    def put(self, address: int, layout: Struct, *values: int) -> None:
+        layout.pack_into(self.view(address, layout.size), 0, *values)
+
+    def put_bytes(self, address: int, data: bytes | bytearray) -> None:
+        self.burn(len(data))
+        self.view(address, len(data))[:] = data
+
+    def records(self, address: int, count: int, layout: Struct) -> list[tuple[int, ...]]:
+        if count > profile.MAX_VECTOR:
+            raise Refused(Errno.INVAL)
+        self.burn(count * profile.STEP_FUEL)
+        return list(layout.iter_unpack(self.view(address, count * layout.size)))
+
+    def buffers(self, address: int, count: int) -> list[memoryview]:
+        return [self.view(*buffer) for buffer in self.records(address, count, abi.IOVEC)]
+
+    def path(self, address: int, size: int) -> str:
+        data = self.view(address, size)
+        if size > 2 * MAX_PATH_BYTES:  # leaves room for the folder that a job's files lie in
+            raise Refused(Errno.NAMETOOLONG)
+        self.burn(size)
+        try:
+            path = str(data, "utf-8")
+        except UnicodeDecodeError:
+            raise Refused(Errno.ILSEQ) from None
+        if "\0" in path:
+            raise Refused(Errno.INVAL)
+        return path
+
+    def place(self, fd: int, address: int, size: int, lookup: int = 0) -> Place:
+        path = self.path(address, size)
+        return self.disk.resolve(self.directory(fd), path, bool(lookup & abi.FOLLOW_LINKS))
+
+    def descriptor(self, fd: int, right: int = 0) -> Descriptor:
+        descriptor = self.descriptors.get(fd)
+        if descriptor is None or descriptor.rights & right != right:
+            raise Refused(Errno.BADF)
+        return descriptor
+
+    def directory(self, fd: int) -> Directory:
+        node = self.descriptor(fd).node
+        if not isinstance(node, Directory):
+            raise Refused(Errno.NOTDIR)
+        return node
+
+    def free_fd(self) -> int:
+        self.burn(16 * len(self.descriptors))
+        for fd in range(3, profile.MAX_OPEN_FILES):
+            if fd not in self.descriptors:
+                return fd
+        raise Refused(Errno.MFILE)

@@ -1,0 +1,119 @@
+"""A process that runs jobs, one at a time, for as long as its node lives."""
+
+import gc
+import os
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import BinaryIO
+
+import wasmtime
+
+from askmesh.errors import Invalid, JobFailed
+from askmesh.executors.wasm import runtimes
+from askmesh.executors.wasm.confinement import confine, load
+from askmesh.executors.wasm.machine import Ending, Machine, Program, packed
+from askmesh.executors.wasm.messages import NOT_COMPILED, Order, Report, receive, send
+from askmesh.executors.wasm.wasi.filesystem import Tree, tree_of
+from askmesh.executors.wasm.wasi.guest import Setup
+from askmesh.protocol.packs import unpack_files
+
+MAX_LOADED_PROGRAMS = 16
+READING_FUEL = 5 * 10**7  # how often the node hears of the fuel, for a job that it may have to kill
+_PROGRAM_NAME = "program"
+
+
+class Worker:
+    def __init__(self, reports: BinaryIO) -> None:
+        self._reports = reports
+        self._machine = Machine(self._on_fuel)
+        self._runtimes = runtimes.installed()
+        self._program = lru_cache(MAX_LOADED_PROGRAMS)(self._load_program)
+        self._runtime_mounts = lru_cache(None)(self._load_runtime)
+        self._earlier_fuel = self._reported_fuel = 0
+
+    def serve(self, order: Order) -> None:
+        self._earlier_fuel = self._reported_fuel = 0
+        try:
+            program = self._program(order.compiled, order.runtime)
+            run = partial(self._run, program, self._setup(order))
+            if order.item_fuel is None:
+                ending = run(load(order.input), order.fuel)
+                report = Report(
+                    ending.fuel_used, _plain(ending.error), ending.exit_code, bytes(ending.stderr)
+                )
+                send(self._reports, report, [ending.stdout], packed(ending.files))
+            else:
+                from askmesh.executors.wasm.batch import Batch  # loads pydantic
+
+                batch = Batch()
+                batch.run(run, load(order.input), order.fuel, order.item_fuel)
+                report = Report(batch.fuel_used, _plain(batch.error))
+                send(self._reports, report, [batch.output], [batch.files])
+        except JobFailed as failure:
+            send(self._reports, Report(error=_plain(failure)))
+        except Invalid as problem:
+            send(self._reports, Report(error=("invalid", problem.message[:1000])))
+        except Exception as error:
+            # The message may hold a job's content or a path of this machine.
+            message = f"the node's sandbox failed ({type(error).__name__})"
+            send(self._reports, Report(error=("node", message)))
+
+    def _run(self, program: Program, setup: Setup, stdin: memoryview, fuel: int) -> Ending:
+        ending = self._machine.run(program, setup, stdin, fuel)
+        self._earlier_fuel += ending.fuel_used
+        return ending
+
+    def _on_fuel(self, fuel_used: int) -> None:
+        total = self._earlier_fuel + fuel_used
+        if total - self._reported_fuel >= READING_FUEL:
+            self._reported_fuel = total
+            send(self._reports, total)
+
+    def _load_program(self, compiled: str, runtime: str | None) -> Program:
+        try:
+            os.utime(compiled)  # the cache drops what was used longest ago
+        except FileNotFoundError:
+            raise JobFailed(NOT_COMPILED, "") from None
+        try:
+            module = wasmtime.Module.deserialize_file(self._machine.engine, compiled)
+        except wasmtime.WasmtimeError:  # cut short, or made for another processor
+            Path(compiled).unlink(missing_ok=True)
+            raise JobFailed(NOT_COMPILED, "") from None
+        return self._machine.link(module, self._runtimes[runtime].entry if runtime else "_start")
+
+    def _load_runtime(self, name: str) -> dict[str, Tree]:
+        runtime = self._runtimes[name]
+        mounts = runtime.mounts(load(str(runtime.library)))
+        return {path: tree_of(files) for path, files in mounts.items()}
+
+    def _setup(self, order: Order) -> Setup:
+        root: Tree = {"in": tree_of(unpack_files(load(order.files))), "out": {}, "tmp": {}}
+        mounts = {"/": root}
+        args, env = [_PROGRAM_NAME, *order.args], order.env
+        if order.runtime:
+            runtime, provided = self._runtimes[order.runtime], self._runtime_mounts(order.runtime)
+            mounts = provided | {"/": provided["/"] | root | {runtimes.SCRIPT: load(order.script)}}
+            args, env = [*runtime.args, *order.args], runtime.env | env
+        return Setup(
+            args=[argument.encode() for argument in args],
+            env=[f"{name}={value}".encode() for name, value in sorted(env.items())],
+            mounts=mounts,
+            seed=order.seed,
+            memory_bytes=order.memory_bytes,
+        )
+
+
+def _plain(error: JobFailed | None) -> tuple[str, str] | None:
+    return (error.code, error.message[:1000]) if error else None
+
+
+def main() -> None:
+    orders, reports = confine()
+    worker = Worker(reports)
+    gc.freeze()
+    while message := receive(orders):
+        worker.serve(Order(*message))
+
+
+if __name__ == "__main__":
+    main()
