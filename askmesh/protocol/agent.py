@@ -1,27 +1,137 @@
 """What an agent job asks for."""
 
-from typing import Annotated, Literal
+from collections.abc import Container
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from askmesh.limits import DEFAULT_STEPS, MAX_STEPS
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import JsonObject
-from askmesh.protocol.wire import Name, Text, Wire
+from askmesh.protocol.references import fill
+from askmesh.protocol.wire import Name, Reason, Text, Wire
+
+MAX_CALLS_PER_STEP = 128
+MAX_CRITERIA = 32
+MAX_ATTEMPTS = 5
 
 OnFlag = Literal["record", "ask", "halt"]
 
 
-class Plan(Wire):
-    """Tool calls to make in order, in place of a model."""
+class _Written(Wire):
+    """What people write by hand, in a file or as Python lists and dictionaries."""
 
-    steps: tuple[JsonObject, ...]
+    model_config = ConfigDict(strict=False)
 
 
-class Goal(Wire):
-    """What an answer must meet."""
+class ToolUse(_Written):
+    action: Name
+    input: JsonObject = {}
 
-    criteria: tuple[JsonObject, ...]
+    def check_references(self, known: Container[str], where: str) -> None:
+        def lookup(name: str, path: list[str]) -> str:
+            if name not in known:
+                raise ValueError(
+                    f"{where} uses {{{{{name}}}}}, but no earlier output has that name; "
+                    "for plain braces, put a backslash before them"
+                )
+            return ""
+
+        fill(self.action, self.input, lookup)
+
+
+def _check_id(name: str) -> str:
+    if not name.replace("-", "_").isidentifier() or name.startswith("-"):
+        raise ValueError("an id is a letter, then letters, digits, _ or -")
+    return name
+
+
+class PlannedCall(ToolUse):
+    id: Annotated[str, Field(max_length=64), AfterValidator(_check_id)] | None = None
+    thought: Reason = ""
+    may_fail: bool = False
+
+
+class Parallel(_Written):
+    parallel: Annotated[tuple[PlannedCall, ...], Field(min_length=1, max_length=MAX_CALLS_PER_STEP)]
+    thought: Reason = ""
+
+
+def _step_kind(step: object) -> str:
+    grouped = isinstance(step, Parallel) or (isinstance(step, dict) and "parallel" in step)
+    return "group" if grouped else "call"
+
+
+PlanStep = Annotated[
+    Annotated[PlannedCall, Tag("call")] | Annotated[Parallel, Tag("group")],
+    Discriminator(_step_kind),
+]
+
+
+def calls_of(step: PlanStep) -> tuple[PlannedCall, ...]:
+    return step.parallel if isinstance(step, Parallel) else (step,)
+
+
+class Plan(_Written):
+    """Tool calls to make in order, in place of a model. A bare list of steps is a plan too."""
+
+    steps: Annotated[tuple[PlanStep, ...], Field(min_length=1, max_length=MAX_STEPS)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, written: object) -> object:
+        return {"steps": written} if isinstance(written, list | tuple) else written
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        known: set[str] = set()
+        for number, step in enumerate(self.steps, 1):
+            for call in calls_of(step):
+                call.check_references(known, f"step {number}")
+                if call.action == "finish" and call is not self.steps[-1]:
+                    raise ValueError(f"step {number}: finish must stand alone, as the last step")
+            for name in (call.id for call in calls_of(step) if call.id):
+                if name in known:
+                    raise ValueError(f"step {number}: the id {name!r} is given twice")
+                known.add(name)
+            known.add(str(number))
+        return self
+
+
+class Criterion(_Written):
+    """One thing that must be true of an answer. Bare text is a criterion for a model to judge."""
+
+    description: Annotated[str, Field(min_length=1, max_length=2000)]
+    check: ToolUse | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, written: object) -> object:
+        return {"description": written} if isinstance(written, str) else written
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.check:
+            if self.check.action == "finish":
+                raise ValueError("finish cannot be a check")
+            self.check.check_references({"answer"}, "the check")
+        return self
+
+
+class Goal(_Written):
+    """What an answer must meet. A bare list of criteria is a goal too."""
+
+    criteria: Annotated[tuple[Criterion, ...], Field(min_length=1, max_length=MAX_CRITERIA)]
+    max_attempts: Annotated[int, Field(ge=1, le=MAX_ATTEMPTS)] = MAX_ATTEMPTS
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, written: object) -> object:
+        return {"criteria": written} if isinstance(written, list | tuple) else written
+
+    @property
+    def needs_judge(self) -> bool:
+        return any(criterion.check is None for criterion in self.criteria)
 
 
 class AgentTask(Wire):
@@ -42,3 +152,7 @@ class AgentTask(Wire):
     conversation: Body | None = None
     """The conversation so far, from an earlier report."""
     on_flag: OnFlag | None = None
+
+    @property
+    def needs_model(self) -> bool:
+        return self.plan is None or (self.goal is not None and self.goal.needs_judge)
