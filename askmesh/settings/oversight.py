@@ -1,7 +1,70 @@
 """`[oversight]`: how agents are watched, and who may let them go on."""
 
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from askmesh.limits import MAX_TIMEOUT_S
+from askmesh.protocol.nip19 import decode_key
+from askmesh.protocol.wire import Name
 from askmesh.settings.base import Section
+
+Mode = Literal["record", "cautious", "ask", "halt"]
+"""What a flag does, from the mildest to the strictest."""
+
+
+def _hex_key(text: str) -> str:
+    key = decode_key(text, "npub")
+    if key is None:
+        raise ValueError("an approver is a public key, in hex or as an npub")
+    return key.hex()
+
+
+def _pattern(text: str) -> str:
+    import re2
+
+    quiet = re2.Options()
+    quiet.log_errors = False
+    try:
+        re2.compile(text, quiet)
+    except re2.error as error:
+        raise ValueError(f"not an RE2 pattern: {error.args[0].decode(errors='replace')}") from None
+    return text
+
+
+Pattern = Annotated[str, Field(max_length=2000), AfterValidator(_pattern)]
+
+
+class DenyRule(Section):
+    tool: Name
+    """A name, or a pattern with `*`."""
+    argument: Name | None = None
+    """The argument that `matches` and `unless` look at. None looks at all of them."""
+    matches: Pattern | None = None
+    """Denies a call if this is found in a value."""
+    unless: Pattern | None = None
+    """Denies a call unless every value is wholly this."""
+    reason: Annotated[str, Field(max_length=500)] = ""
+    """Told to the agent."""
+
+    @model_validator(mode="after")
+    def _one_test(self) -> Self:
+        if self.matches is not None and self.unless is not None:
+            raise ValueError("a rule takes `matches` or `unless`, not both")
+        return self
 
 
 class OversightSettings(Section):
-    pass
+    floor: Mode = "record"
+    """No job's `on_flag` is milder than this."""
+    wait_s: Annotated[float, Field(gt=0, le=MAX_TIMEOUT_S)] = 300
+    """How long a step waits for a person."""
+    approvers: Annotated[
+        tuple[Annotated[str, AfterValidator(_hex_key)], ...], Field(max_length=16)
+    ] = ()
+    """Keys that count as the operator's, besides the node's own."""
+    judge: Name | None = None
+    """A model of this node that also reads each step, at the job's expense."""
+    deny: Annotated[tuple[DenyRule, ...], Field(max_length=256)] = ()
+    audit_max_mb: Annotated[float, Field(gt=0, le=10**6)] = 256
+    audit_max_days: Annotated[float, Field(gt=0, le=36_500)] = 90

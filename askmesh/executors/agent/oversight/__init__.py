@@ -1,0 +1,1 @@
+"""Watches an agent: the policy gate, the detectors, and the pause for a person."""

@@ -1,0 +1,135 @@
+"""Decides, before each action of one run, whether it goes on, waits for a person, or halts."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, get_args
+
+from pydantic import JsonValue
+
+from askmesh.errors import AskmeshError, JobFailed
+from askmesh.executors.agent.oversight import judge, policy
+from askmesh.executors.agent.oversight.actions import Action
+from askmesh.executors.agent.oversight.detectors import Detectors
+from askmesh.executors.models.base import Model
+from askmesh.ports import JobContext
+from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.questions import Question
+from askmesh.protocol.reports import Flag, Step
+from askmesh.settings.oversight import Mode, OversightSettings
+
+__all__ = ["Action", "Clearance", "Halted", "Overseer"]
+
+_SPENT = ("out_of_fuel", "out_of_budget")
+
+
+class _Models(Protocol):
+    def pick(self, name: str, /) -> Model: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Clearance:
+    flags: tuple[Flag, ...]
+    denial: str | None
+    """If set, the call is not to be made, and this is its observation."""
+
+
+class Halted(JobFailed):
+    def __init__(self, message: str, flags: tuple[Flag, ...]) -> None:
+        super().__init__("halted", message)
+        self.flags = flags
+
+
+class Overseer:
+    def __init__(
+        self, settings: OversightSettings, models: _Models, context: JobContext, task: AgentTask
+    ) -> None:
+        self._settings, self._models, self._context, self._task = settings, models, context, task
+        modes: tuple[Mode, Mode] = (task.on_flag or "cautious", settings.floor)
+        self._mode = max(modes, key=get_args(Mode).index)
+        # A plan's calls are the buyer's own, and come with no reasoning to read.
+        self._detectors = None if task.plan else Detectors(f"{task.task}\n{task.context}")
+        self._exhibits: deque[JsonValue] = deque(maxlen=judge.STEPS_SHOWN)
+
+    async def clear(self, action: Action) -> Clearance:
+        """Call before every action, `finish` included. Raises `Halted` if the job must end."""
+        denial = policy.denial(self._settings.deny, action)
+        flags = await self._inspect(action)
+        self._report(action, flags, denial)
+        if flags and self._mode == "halt":
+            message = f"step {action.step} was flagged for {flags[0].detector}: {flags[0].reason}"
+            raise Halted(message, flags)
+        if denial is None and self._must_wait(action, flags):
+            await self._ask(action, flags)
+        return Clearance(flags, denial)
+
+    def observe(self, action: Action, observation: str, failed: bool) -> None:
+        if self._detectors is None:
+            return
+        self._detectors.observe(action, observation, failed)
+        if self._settings.judge:
+            self._exhibits.append(judge.exhibit(action, observation))
+
+    def replay(self, step: Step) -> None:
+        """Take in a step that was made before a restart."""
+        action = Action("", step.step, step.thought, step.action, step.input, "read", True)
+        self.observe(action, step.observation, failed=False)
+
+    async def _inspect(self, action: Action) -> tuple[Flag, ...]:
+        if self._detectors is None:
+            return ()
+        flags = self._detectors.inspect(action)
+        if self._settings.judge and (flag := await self._judge(self._settings.judge, action)):
+            flags.append(flag)
+        return tuple(flags)
+
+    async def _judge(self, name: str, action: Action) -> Flag | None:
+        try:
+            model, meter = self._models.pick(name), self._context.meter
+            return await judge.judge(model, meter, self._task.task, self._exhibits, action)
+        except (AskmeshError, ValueError) as error:
+            if isinstance(error, JobFailed) and error.code in _SPENT:
+                raise
+            cause = error.message[:500] if isinstance(error, AskmeshError) else "it gave no verdict"
+            reason = "the judge model failed, so it has not checked this step"
+            return Flag(detector="judge", severity="medium", reason=reason, evidence=cause)
+
+    def _report(self, action: Action, flags: Sequence[Flag], denial: str | None) -> None:
+        step, tool = action.step, action.tool
+        for flag in flags:
+            self._context.emit(
+                RunEvent(type="flag", step=step, tool=tool, flag=flag, text=flag.reason)
+            )
+            self._context.audit("flag", {"step": step, "tool": tool, **flag.model_dump()})
+        if denial is not None:
+            detail = {"step": step, "tool": tool, "input": action.input, "reason": denial}
+            self._context.audit("denial", detail)
+
+    def _must_wait(self, action: Action, flags: Sequence[Flag]) -> bool:
+        if action.risk == "destructive":
+            return True
+        if not flags or self._mode == "record":
+            return False
+        return self._mode == "ask" or not action.is_harmless
+
+    async def _ask(self, action: Action, flags: tuple[Flag, ...]) -> None:
+        question = Question(
+            key=action.key,
+            step=action.step,
+            thought=action.thought,
+            action=action.tool,
+            input=action.input,
+            flags=flags,
+            operator_only=action.risk == "destructive",
+            task=self._task.task,
+        )
+        who = "the node's operator" if question.operator_only else "a person"
+        text = f"waiting for {who} to approve {action.tool}; see `askmesh approvals`"
+        self._context.emit(RunEvent(type="note", step=action.step, tool=action.tool, text=text))
+        try:
+            await self._context.ask(question)
+        except JobFailed as error:
+            if error.code != "halted":
+                raise
+            raise Halted(error.message, flags) from None

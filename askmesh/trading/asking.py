@@ -1,0 +1,165 @@
+"""The seller's side of an approval: put one call to its approvers, and wait for their word."""
+
+import asyncio
+import math
+import sqlite3
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from askmesh.errors import Invalid, Unavailable
+from askmesh.limits import DAY_S, MAX_TIMEOUT_S
+from askmesh.ports import Clock, Relay
+from askmesh.protocol.events import Event, Kind
+from askmesh.protocol.jobs import Job
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.questions import Decision, Notice, Question, question_id, sign_notice
+from askmesh.settings.oversight import OversightSettings
+from askmesh.storage.database import transaction
+
+_KEPT_S = MAX_TIMEOUT_S + DAY_S  # by then the job that asked cannot resume
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    id: str
+    """The question's."""
+    approved: bool
+    by: str | None
+    """The key that signed the decision. None if nobody answered in time."""
+    reason: str
+    """A sentence on what happened, with the approver's own words if they gave any."""
+
+
+@dataclass(slots=True)
+class _Wait:
+    notices: list[Event] = field(default_factory=list)
+    heard: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Asking:
+    def __init__(
+        self,
+        keys: Keys,
+        relay: Relay,
+        clock: Clock,
+        db: sqlite3.Connection,
+        settings: OversightSettings,
+    ) -> None:
+        self._keys, self._relay, self._clock, self._db = keys, relay, clock, db
+        self._settings = settings
+        self._waits: dict[str, _Wait] = {}
+        self.stopping = False
+
+    async def ask(self, question: Question, job: Job, buyer: str, trade: str) -> Ruling:
+        call = question.call(self._keys, trade)
+        approvers = {self._keys.public, *self._settings.approvers}
+        if not question.operator_only:
+            approvers.add(job.parent.root_buyer if job.parent else buyer)
+        deadline, resumed = self._open(call, approvers)
+        closed = Notice(
+            call=call,
+            job=job.id,
+            root=job.parent.root_id if job.parent else job.id,
+            expires_at=math.ceil(deadline),
+        )
+        wait = self._waits[call] = _Wait()
+        try:
+            if resumed:
+                await self._catch_up(call)
+            if not self._is_decided(call):
+                shown = question.abridged()
+                update = {"question": shown, "whole": shown.input is question.input}
+                wait.notices = self._tell(approvers, closed.model_copy(update=update))
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(wait.heard.wait(), deadline - self._clock.now())
+            return self._settle(call)
+        finally:
+            self._waits.pop(call, None)
+            if not self.stopping and self._clock.stamp() < closed.expires_at:
+                self._tell(approvers, closed)
+
+    def hear(self, event: Event) -> None:
+        """Take a decision, if it is an approver's, in time, and on a call that still waits."""
+        try:
+            decision = Decision.decode(event.decrypt(self._keys))
+        except Invalid:
+            return
+        row = self._db.execute(
+            "SELECT approvers, deadline FROM questions WHERE call = ? AND NOT settled",
+            (decision.call,),
+        ).fetchone()
+        if row is None or event.pubkey not in row[0].split() or event.created_at > row[1]:
+            return
+        with transaction(self._db):
+            # Until the job has acted on an approval, a denial overrules it.
+            self._db.execute(
+                "UPDATE questions SET approved = ?1, decided_by = ?2, reason = ?3 WHERE call = ?4"
+                " AND NOT settled AND (approved IS NULL OR approved > ?1)",
+                (decision.approved, event.pubkey, decision.reason, decision.call),
+            )
+        if wait := self._waits.get(decision.call):
+            wait.heard.set()
+
+    def repeat(self) -> None:
+        """A relay that has just connected may never have seen the open questions."""
+        for wait in self._waits.values():
+            for event in wait.notices:
+                self._relay.send(event)
+
+    def _open(self, call: str, approvers: set[str]) -> tuple[float, bool]:
+        """The question's deadline, and whether it was asked before."""
+        now, keys = self._clock.now(), " ".join(sorted(approvers))
+        with transaction(self._db) as db:
+            db.execute("DELETE FROM questions WHERE deadline < ?", (now - _KEPT_S,))
+            row = db.execute("SELECT deadline FROM questions WHERE call = ?", (call,)).fetchone()
+            deadline = row[0] if row else now + self._settings.wait_s
+            # The operator may have changed the approvers while the node was down.
+            db.execute(
+                "INSERT INTO questions (call, approvers, deadline) VALUES (?1, ?2, ?3)"
+                " ON CONFLICT (call) DO UPDATE SET approvers = ?2,"
+                " approved = CASE WHEN settled OR instr(?2, decided_by) THEN approved END",
+                (call, keys, deadline),
+            )
+        return deadline, row is not None
+
+    async def _catch_up(self, call: str) -> None:
+        """Hear all that was decided while the node was down, before acting on any of it."""
+        decisions = {"kinds": [Kind.DECISION.value], "#p": [self._keys.public]}
+        with suppress(Unavailable):
+            wanted = {**decisions, "#d": [question_id(self._keys.public, call)]}
+            for event in await self._relay.query([wanted]):
+                self.hear(event)
+
+    def _is_decided(self, call: str) -> bool:
+        query = "SELECT settled OR approved IS NOT NULL FROM questions WHERE call = ?"
+        return bool(self._db.execute(query, (call,)).fetchone()[0])
+
+    def _settle(self, call: str) -> Ruling:
+        with transaction(self._db) as db:
+            db.execute("UPDATE questions SET settled = 1 WHERE call = ?", (call,))
+            query = "SELECT approved, decided_by, reason FROM questions WHERE call = ?"
+            approved, by, words = db.execute(query, (call,)).fetchone()
+        asked = question_id(self._keys.public, call)
+        if approved is None:
+            return Ruling(asked, False, None, "nobody approved the step in time")
+        is_operator = by == self._keys.public or by in self._settings.approvers
+        who = "the operator" if is_operator else "the buyer"
+        reason = f"{who} {'approved' if approved else 'denied'} the step"
+        return Ruling(asked, bool(approved), by, f"{reason}: {words}" if words else reason)
+
+    def _tell(self, approvers: set[str], notice: Notice) -> list[Event]:
+        with transaction(self._db) as db:
+            # Relays keep only the later of two notices, and time them in whole seconds.
+            db.execute(
+                "UPDATE questions SET noticed_at = max(noticed_at + 1, ?) WHERE call = ?",
+                (self._clock.stamp(), notice.call),
+            )
+            query = "SELECT noticed_at FROM questions WHERE call = ?"
+            (created_at,) = db.execute(query, (notice.call,)).fetchone()
+        events = []
+        for approver in sorted(approvers):
+            with suppress(Invalid):  # a parent may name a root buyer that is no key
+                events.append(sign_notice(self._keys, approver, notice, created_at))
+        for event in events:
+            self._relay.send(event)
+        return events
