@@ -1,0 +1,1 @@
+"""The agent executor: a loop of reason, act, observe, driven by a model or a plan."""

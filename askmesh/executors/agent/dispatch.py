@@ -1,0 +1,200 @@
+"""Makes one step's calls: each is checked, cleared by oversight, run, paid for and recorded."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from askmesh.errors import AskmeshError, JobFailed, StorageError
+from askmesh.executors.agent.oversight.overseer import Action, Halted, Overseer
+from askmesh.executors.agent.scope import Scope
+from askmesh.executors.agent.steps import Decision, Done, clip
+from askmesh.executors.agent.tools.base import Tool, ToolError, Use
+from askmesh.executors.agent.tools.delegation import account
+from askmesh.executors.agent.transcript import MAX_THOUGHT_CHARS, Entry, Transcript
+from askmesh.limits import MAX_TEXT_CHARS
+from askmesh.ports import Child
+from askmesh.protocol.progress import EventType
+from askmesh.protocol.wire import Wire, first_problem
+
+logger = logging.getLogger(__name__)
+
+MAX_OUTPUT_CHARS = 2 * MAX_TEXT_CHARS
+
+
+class _Begun(Wire):
+    """Saved before a call that must not be made twice."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Cleared:
+    entry: Entry
+    tool: Tool
+    arguments: object
+    action: Action
+    use: Use
+
+
+class Dispatcher:
+    def __init__(self, scope: Scope, overseer: Overseer) -> None:
+        self._scope = scope
+        self._context = scope.context
+        self._overseer = overseer
+        self._transcript = Transcript(scope)
+        self._calls = 0
+
+    async def act(self, step: int, decision: Decision) -> list[Done]:
+        """How each call ended. However the step ends, all of its calls are in the trace."""
+        self._transcript.check_size()
+        numbered = enumerate(decision.calls, self._calls + 1)
+        entries = [Entry(f"call-{number}", step, call) for number, call in numbered]
+        self._calls += len(entries)
+        entries[0].fuel = decision.fuel
+        unfinished = "the job ended before this call did"
+        try:
+            await self._act(step, entries)
+        except JobFailed as error:
+            unfinished = f"{error.code}: {error.message}"
+            raise
+        finally:
+            self._transcript.trace(entries, unfinished)
+        return [entry.done for entry in entries if entry.done]
+
+    async def _act(self, step: int, entries: list[Entry]) -> None:
+        for entry in entries:
+            if done := self._transcript.restore(entry):
+                self._overseer.replay(done.step)
+        fresh = [entry for entry in entries if entry.done is None]
+        if len(fresh) == len(entries) and not fresh[0].call.is_check:
+            thought = clip(fresh[0].call.thought, MAX_THOUGHT_CHARS)
+            self._context.audit("step", {"step": step, "thought": thought, "fuel": fresh[0].fuel})
+        cleared = [await self._clear(entry, len(entries)) for entry in fresh]
+        # Clearing may have waited hours for a person, so the grant is checked once more.
+        ready = [call for call in cleared if call and self._is_granted(call.entry)]
+        hires = [call for call in ready if call.tool.name == "sub_ask"]
+        work = [self._run(call) for call in ready if call.tool.name != "sub_ask"]
+        await _side_by_side([*work, self._hire(hires)] if hires else work)
+
+    async def _clear(self, entry: Entry, side_by_side: int) -> _Cleared | None:
+        """None if the call has ended already, as denied or malformed."""
+        call = entry.call
+        if self._scope.journal.recall(f"{entry.key} begun", _Begun):
+            raise JobFailed(
+                "in_doubt",
+                f"the node stopped during a call of {call.name}, which may or may not have taken "
+                f"effect (idempotency key {self._scope.idempotency_key(entry.key)})",
+            )
+        try:
+            if call.problem:
+                raise ToolError(call.problem)
+            if call.name == "finish" and side_by_side > 1:
+                raise ToolError("call finish alone, once you have seen the other calls' results")
+            if not self._is_granted(entry):
+                return None
+            tool = self._scope.grant.tool(call.name)
+            arguments = tool.parse(call.input)
+        except ToolError as error:
+            self._transcript.ended(entry, "tool_failed", error.message)
+            return None
+        action = Action(
+            entry.key, entry.step, call.thought, tool.name, call.input, tool.risk, tool.sandboxed
+        )
+        if denial := await self._oversee(entry, action):
+            self._transcript.ended(entry, "tool_denied", denial)
+            return None
+        return _Cleared(entry, tool, arguments, action, Use(self._scope, entry.key, side_by_side))
+
+    async def _oversee(self, entry: Entry, action: Action) -> str | None:
+        before = self._context.meter.used
+        try:
+            clearance = await self._overseer.clear(action)
+        except Halted as halt:
+            entry.flags = tuple(halt.flags)
+            raise
+        finally:
+            entry.fuel += self._context.meter.used - before
+        entry.flags = tuple(clearance.flags)
+        return clearance.denial
+
+    def _is_granted(self, entry: Entry) -> bool:
+        refusal = self._scope.grant.refusal(entry.call.name, is_check=entry.call.is_check)
+        if refusal:
+            self._context.audit(
+                "denial", {"step": entry.step, "tool": entry.call.name, "reason": refusal}
+            )
+            self._transcript.ended(entry, "tool_denied", refusal)
+        return refusal is None
+
+    async def _run(self, call: _Cleared) -> None:
+        journal = self._scope.journal
+        with self._context.meter.reserve(call.tool.fuel):
+            if not call.tool.repeatable:
+                journal.note(f"{call.entry.key} begun", _Begun())
+                await journal.save()
+            ending: str | ToolError = await self._invoke(call)
+        self._end(call, ending)
+        # A call in the sandbox can be made again, so its outcome waits for the next step's save.
+        if not call.tool.sandboxed or not call.tool.repeatable:
+            await journal.save()
+
+    async def _hire(self, calls: list[_Cleared]) -> None:
+        with ExitStack() as prices:
+            for call in calls:
+                prices.enter_context(self._context.meter.reserve(call.tool.fuel))
+            described: list[Child | ToolError] = [await self._invoke(call) for call in calls]
+            children = [child for child in described if isinstance(child, Child)]
+            results = iter(await self._context.sub_ask(children) if children else ())
+        for call, child in zip(calls, described, strict=True):
+            self._end(call, child if isinstance(child, ToolError) else account(next(results)))
+
+    async def _invoke(self, call: _Cleared) -> Any:
+        """What the tool gives, or the `ToolError` that it comes to."""
+        tool = call.tool
+        self._transcript.started(call.entry)
+        deadline = asyncio.timeout(tool.timeout_s)
+        try:
+            async with deadline:
+                return await tool.run(call.arguments, call.use)
+        except (JobFailed, StorageError):
+            raise
+        except AskmeshError as error:
+            return ToolError(error.message)
+        except ValidationError as error:
+            return ToolError(first_problem(error))
+        except Exception as error:
+            if deadline.expired():
+                doubt = "" if tool.risk == "read" else ", and may or may not have taken effect"
+                return ToolError(f"{tool.name} took over {tool.timeout_s:g} s{doubt}")
+            # The exception's own words may hold the operator's secrets, or the job's.
+            logger.warning("the tool %s raised %s", tool.name, type(error).__name__)
+            return ToolError(f"{tool.name} broke, with {type(error).__name__}")
+
+    def _end(self, call: _Cleared, ending: str | ToolError) -> None:
+        meter, before = self._context.meter, self._context.meter.used
+        try:
+            meter.charge(call.tool.fuel + call.use.fuel)
+        finally:
+            call.entry.fuel += meter.used - before
+        if isinstance(ending, str) and len(ending) > MAX_OUTPUT_CHARS:
+            ending = ToolError(f"the output is over {MAX_OUTPUT_CHARS:,} characters")
+        how: EventType = "tool_completed" if isinstance(ending, str) else "tool_failed"
+        text = ending if isinstance(ending, str) else clip(ending.message, MAX_OUTPUT_CHARS)
+        done = self._transcript.ended(call.entry, how, text, call.use)
+        self._overseer.observe(call.action, done.step.observation, done.failed)
+
+
+async def _side_by_side(work: list[Coroutine[Any, Any, None]]) -> None:
+    """The first failure cancels the rest, and is raised as itself."""
+    if len(work) == 1:
+        return await work[0]
+    try:
+        async with asyncio.TaskGroup() as group:
+            for each in work:
+                group.create_task(each)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return None

@@ -1,0 +1,168 @@
+"""The agent executor: a node's tools, profiles and MCP servers, and the setting up of each run."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from askmesh.errors import Invalid, JobFailed, Unavailable
+from askmesh.executors.agent.dispatch import Dispatcher
+from askmesh.executors.agent.files import Files
+from askmesh.executors.agent.goals import Examiner
+from askmesh.executors.agent.grants import Accepted, Grant, Terms
+from askmesh.executors.agent.history import Conversation, History
+from askmesh.executors.agent.journal import Journal
+from askmesh.executors.agent.loop import Loop
+from askmesh.executors.agent.mcp.servers import Servers, check_server
+from askmesh.executors.agent.mcp.tools import server_tools
+from askmesh.executors.agent.model_pilot import ModelPilot
+from askmesh.executors.agent.oversight.overseer import Overseer
+from askmesh.executors.agent.plan_pilot import PlanPilot
+from askmesh.executors.agent.profiles import Profile, load_profiles
+from askmesh.executors.agent.prompt import task_turn
+from askmesh.executors.agent.scope import Scope
+from askmesh.executors.agent.skills import read_skill_tool
+from askmesh.executors.agent.steps import Pilot, clip
+from askmesh.executors.agent.tools.base import Tool
+from askmesh.executors.agent.tools.calc import calc_tool
+from askmesh.executors.agent.tools.delegation import sub_ask_tool
+from askmesh.executors.agent.tools.finish import finish_tool
+from askmesh.executors.agent.tools.installed import installed_tools
+from askmesh.executors.agent.tools.notes import notes_tools
+from askmesh.executors.agent.tools.programs import program_tools
+from askmesh.executors.agent.tools.reading import reading_tools
+from askmesh.executors.agent.tools.web import web_search_tool
+from askmesh.executors.models.base import Model
+from askmesh.executors.models.registry import Models
+from askmesh.ports import JobContext, Sandbox
+from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.chat import Turn
+from askmesh.protocol.contracts import Contract
+from askmesh.settings.agent import AgentSettings
+from askmesh.settings.oversight import OversightSettings
+
+
+class AgentExecutor:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        oversight: OversightSettings,
+        home: Path,
+        models: Models,
+        sandbox: Sandbox,
+        runtimes: Collection[str],
+    ) -> None:
+        self._oversight = oversight
+        self._home = home
+        self._models = models
+        self._servers = Servers(home)
+        self._read_skill = read_skill_tool()
+        self._tools = [
+            calc_tool(),
+            *reading_tools(),
+            *program_tools(sandbox, runtimes),
+            *notes_tools(),
+            sub_ask_tool(),
+            web_search_tool(lambda: self._settings.web_search_url),
+            finish_tool(),
+        ]
+        self._tools += installed_tools([tool.name for tool in (*self._tools, self._read_skill)])
+        self.reload(settings)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._servers.close()
+
+    @property
+    def profiles(self) -> tuple[str, ...]:
+        return tuple(self._profiles)
+
+    def reload(self, settings: AgentSettings) -> None:
+        """Running jobs lose at once what the new settings withhold, and gain nothing.
+
+        Settings that raise a `UsageError` change nothing.
+        """
+        for name, server in settings.mcp.items():
+            check_server(name, server, self._home)
+        self._profiles = load_profiles(settings, self._home)
+        self._settings = settings
+        self._servers.configure(settings.mcp)
+
+    async def run(self, task: AgentTask, context: JobContext) -> None:
+        profile = self._profile(task, context)
+        earlier = await Conversation.fetch(context.blobs, task.conversation)
+        scope = Scope(
+            task=task,
+            context=context,
+            journal=Journal(context),
+            files=await Files.open(context.blobs, task.files),
+            grant=Grant(task, context, lambda: self._terms(task)),
+            contract=_contract(task),
+            model=None if task.plan else self._models.pick(task.model, profile.settings.model),
+            skills=profile.skills,
+            notes=dict(earlier.notes),
+        )
+        context.outcome.profile = scope.model.offer.model if scope.model else "plan"
+        history = History(earlier, await task_turn(scope))
+        with ExitStack() as leases:
+            await self._fix_grant(scope, leases)
+            loop = self._loop(scope, profile, history)
+            answer = await loop.run(min(task.max_steps, profile.settings.max_steps))
+        context.outcome.output = answer.encode()
+        if task.conversational:
+            if task.plan:
+                history.add(Turn(role="assistant", content=clip(answer, scope.page_chars)))
+            context.outcome.conversation = history.conversation(scope.notes).encode()
+
+    def _profile(self, task: AgentTask, context: JobContext) -> Profile:
+        profile = self._profiles.get(task.profile or "default")
+        if profile is None:
+            names = ", ".join(self._profiles)
+            raise JobFailed("node", f"this node has no profile {task.profile!r}; it has {names}")
+        return profile if context.is_member else profile.for_strangers()
+
+    def _terms(self, task: AgentTask) -> Terms:
+        profile = self._profiles.get(task.profile or "default")
+        return Terms(self._settings, profile.settings if profile else None)
+
+    async def _fix_grant(self, scope: Scope, leases: ExitStack) -> None:
+        tools: list[Tool] = [*self._tools, self._read_skill] if scope.skills else [*self._tools]
+        for server in filter(scope.grant.may_use_server, self._settings.mcp):
+            leases.enter_context(self._servers.lease(server))
+            try:
+                tools += await server_tools(self._servers, server)
+            except Unavailable as error:
+                raise JobFailed("node", error.message) from None
+        before_restart = scope.journal.recall("grant", Accepted)
+        accepted = scope.grant.accept(tools, before_restart)
+        if before_restart is None:
+            scope.journal.note("grant", accepted)
+
+    def _loop(self, scope: Scope, profile: Profile, history: History) -> Loop:
+        task = scope.task
+        pilot = _pilot(scope, profile, history)
+        dispatcher = Dispatcher(scope, Overseer(self._oversight, self._models, scope.context, task))
+        examiner = task.goal and Examiner(scope, task.goal, dispatcher, self._judge(scope))
+        return Loop(scope, pilot, dispatcher, examiner)
+
+    def _judge(self, scope: Scope) -> Model | None:
+        if scope.task.goal is None or not scope.task.goal.needs_judge:
+            return None
+        if scope.model is None:
+            return self._models.pick(scope.task.model)
+        return self._models.pick(avoid_family=scope.model.offer.family)
+
+
+def _pilot(scope: Scope, profile: Profile, history: History) -> Pilot:
+    if scope.model:
+        return ModelPilot(scope, scope.model, profile, history)
+    return PlanPilot(scope, scope.task.plan.steps if scope.task.plan else ())
+
+
+def _contract(task: AgentTask) -> Contract | None:
+    try:
+        return None if task.output_schema is None else Contract(task.output_schema)
+    except Invalid as error:
+        raise JobFailed("schema", error.message) from None

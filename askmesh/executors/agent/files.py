@@ -1,0 +1,79 @@
+"""The bytes that a run can read: the job's files, its own long outputs, and public blobs."""
+
+import asyncio
+import mmap
+import re
+from pathlib import Path
+from typing import Self
+
+from askmesh.errors import Invalid, JobFailed, Unavailable
+from askmesh.executors.agent.tools.base import ToolError
+from askmesh.ports import Blobs, Data
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.packs import unpack_files
+from askmesh.protocol.wire import sha256
+
+MAX_LISTED_FILES = 50
+
+
+class Files:
+    def __init__(self, blobs: Blobs, by_name: dict[str, memoryview]) -> None:
+        self._blobs = blobs
+        self.by_name = by_name
+        self._by_hash: dict[str, memoryview] | None = None
+        self._outputs: dict[str, memoryview] = {}
+
+    @classmethod
+    async def open(cls, blobs: Blobs, body: Body | None) -> Self:
+        if body is None:
+            return cls(blobs, {})
+        data = await blobs.get(body)
+        try:
+            return cls(blobs, await asyncio.to_thread(lambda: unpack_files(_view(data))))
+        except Invalid as error:
+            raise JobFailed("invalid", f"the job's files are unusable: {error}") from None
+
+    def keep(self, output: str) -> str:
+        """Make an output readable under its hash, which is returned."""
+        data = output.encode()
+        digest = sha256(data)
+        self._outputs[digest] = memoryview(data)
+        return digest
+
+    async def read(self, name: str) -> memoryview:
+        """What has this path among the job's files, or this hash anywhere."""
+        for known in (self.by_name, self._outputs):
+            if (data := known.get(name.removeprefix("/in/"))) is not None:
+                return data
+        digest = name.strip().lower()
+        if not re.fullmatch(r"[0-9a-f]{64}", digest):
+            names = ", ".join(list(self.by_name)[:MAX_LISTED_FILES]) or "none"
+            raise ToolError(f"the job has no file {name!r}; its files: {names}")
+        if self._by_hash is None:
+            self._by_hash = await asyncio.to_thread(self._hash_all)
+        if digest in self._by_hash:
+            return self._by_hash[digest]
+        try:
+            return _view(await self._blobs.get_public(digest))
+        except (Unavailable, Invalid) as error:
+            raise ToolError(f"no file of the job has that hash, and {error}") from None
+
+    def listing(self) -> str:
+        """For a prompt. It reads the files that it lists, so call it off the event loop."""
+        shown = list(self.by_name.items())[:MAX_LISTED_FILES]
+        lines = [f"- {name} ({len(data)} bytes, sha256 {sha256(data)})" for name, data in shown]
+        if more := len(self.by_name) - len(shown):
+            lines.append(f"- and {more} more")
+        return "\n".join(lines)
+
+    def _hash_all(self) -> dict[str, memoryview]:
+        return {sha256(data): data for data in self.by_name.values()}
+
+
+def _view(data: Data) -> memoryview:
+    if not isinstance(data, Path):
+        return memoryview(data)
+    if data.stat().st_size == 0:
+        return memoryview(b"")
+    with data.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -1,0 +1,137 @@
+"""Which tools a job may call. This is the only place that decides it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from askmesh.executors.agent.tools.base import Tool
+from askmesh.ports import JobContext
+from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.wire import Wire
+from askmesh.settings.agent import AgentSettings, ProfileSettings
+
+# A run cannot end without the first, or follow its profile without the second.
+_IMPLICIT = frozenset({"finish", "read_skill"})
+
+
+class Terms(NamedTuple):
+    """What the operator allows at this moment. `profile` is None once it has been withdrawn."""
+
+    settings: AgentSettings
+    profile: ProfileSettings | None
+
+
+class Accepted(Wire):
+    """The tools that the operator allowed as the job began. Its grant never grows past them."""
+
+    names: tuple[str, ...]
+
+
+class Grant:
+    def __init__(self, task: AgentTask, context: JobContext, terms: Callable[[], Terms]) -> None:
+        self._patterns = task.tools
+        self._checks = [c.check.action for c in task.goal.criteria if c.check] if task.goal else []
+        self._context = context
+        self._terms = terms
+        self._tools: dict[str, Tool] = {}
+        self._accepted: frozenset[str] = frozenset()
+
+    def may_use_server(self, server: str) -> bool:
+        """Whether some tool of an MCP server could be granted, so that it is worth starting."""
+        profile, prefix = self._terms().profile, f"{server}__"
+        return (
+            profile is not None
+            and self._context.is_member
+            and (profile.mcp is None or server in profile.mcp)
+            and _may_match(prefix, profile.tools)
+            and _may_match(prefix, [*(self._patterns or ()), *self._checks])
+        )
+
+    def accept(self, tools: Iterable[Tool], earlier: Accepted | None) -> Accepted:
+        """Fix the grant: to what is allowed now, or to what it was before a restart."""
+        self._tools = {tool.name: tool for tool in tools}
+        accepted = earlier or Accepted(
+            names=tuple(name for name in self._tools if not self._withheld(self.tool(name)))
+        )
+        self._accepted = frozenset(accepted.names)
+        return accepted
+
+    def tool(self, name: str) -> Tool:
+        """The tool, with the price and traits that the operator gives it."""
+        tool = self._tools[name]
+        for pattern, said in self._terms().settings.tools.items():
+            if fnmatchcase(name, pattern):
+                tool = replace(tool, **said.model_dump(exclude={"enabled"}, exclude_none=True))
+        return tool
+
+    def granted(self) -> list[Tool]:
+        return [self.tool(name) for name in self._tools if self.refusal(name) is None]
+
+    def refusal(self, name: str, *, is_check: bool = False) -> str | None:
+        """Why the job may not call this tool now. A goal asks for the tools of its own checks."""
+        if name not in self._tools:
+            names = ", ".join(tool.name for tool in self.granted())
+            return f"this job has no tool {name!r}; it has {names}"
+        if name in _IMPLICIT:
+            return None
+        tool = self.tool(name)
+        reason = self._withheld(tool)
+        if reason is None and name not in self._accepted:
+            reason = "it was not allowed when the job began"
+        if reason is None and not is_check and not self._asked_for(tool):
+            reason = f"the job did not ask for it (--tools {name})"
+        return reason and f"{name} is not granted: {reason}"
+
+    def _asked_for(self, tool: Tool) -> bool:
+        return tool.sandboxed if self._patterns is None else matches(tool.name, self._patterns)
+
+    def _withheld(self, tool: Tool) -> str | None:
+        settings, profile = self._terms()
+        job = self._context.job
+        if not _node_has(tool, settings):
+            return "the node has turned it off"
+        if profile is None or not _profile_allows(tool, profile):
+            return "the profile does not allow it"
+        if not tool.sandboxed and not self._context.is_member:
+            return "it reaches outside the sandbox, and the buyer is not a member of this mesh"
+        for permission in tool.permissions:
+            if not matches(permission, self._held(settings)):
+                return f"the buyer lacks the permission {permission!r}"
+        if tool.name == "sub_ask" and job.depth >= job.max_depth:
+            return f"the job is at its depth limit of {job.max_depth} (--depth)"
+        return None
+
+    def _held(self, settings: AgentSettings) -> tuple[str, ...]:
+        if not self._context.is_member:
+            return ()
+        of_members = settings.permissions.get("members", ("*",))
+        return settings.permissions.get(self._context.buyer, of_members)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _may_match(prefix: str, patterns: Iterable[str]) -> bool:
+    """Whether a name with this prefix could match: true if the start of a pattern matches it."""
+    return any(
+        fnmatchcase(prefix, pattern[:end])
+        for pattern in patterns
+        for end in range(1, len(pattern) + 1)
+    )
+
+
+def _node_has(tool: Tool, settings: AgentSettings) -> bool:
+    if tool.server is not None and tool.server not in settings.mcp:
+        return False
+    if tool.name == "web_search" and settings.web_search_url is None:
+        return False
+    disabled = (pattern for pattern, said in settings.tools.items() if not said.enabled)
+    return not matches(tool.name, disabled)
+
+
+def _profile_allows(tool: Tool, profile: ProfileSettings) -> bool:
+    if tool.server is not None and profile.mcp is not None and tool.server not in profile.mcp:
+        return False
+    return matches(tool.name, profile.tools)

@@ -1,0 +1,156 @@
+"""What a model remembers: the turns of a run and its conversation, compacted to fit the window."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from askmesh.errors import Invalid, JobFailed
+from askmesh.executors.agent.scope import Scope
+from askmesh.executors.agent.steps import clip
+from askmesh.executors.agent.tools.notes import MAX_NOTES, NoteKey, NoteText
+from askmesh.executors.models.base import Model, Request
+from askmesh.limits import MIB
+from askmesh.ports import Blobs
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.chat import Turn
+from askmesh.protocol.wire import Text, Wire
+
+MAX_CONVERSATION_BYTES = 16 * MIB
+CHARS_PER_TOKEN = 3  # fewer than in prose, since JSON and numbers take more tokens
+TOKENS_PER_TURN = 8
+MAX_SUMMARY_TOKENS = 2000
+
+_SUMMARISE = Turn(
+    role="system",
+    content="Summarise this record of an assistant's work, so that it can go on without the record. "
+    "Keep every request, fact, figure, name, hash and open question. Reply with the summary alone.",
+)
+
+
+class Conversation(Wire):
+    """What a buyer keeps between the jobs of a conversation."""
+
+    summary: Text = ""
+    turns: tuple[Turn, ...] = ()
+    notes: Annotated[dict[NoteKey, NoteText], Field(max_length=2 * MAX_NOTES)] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        unanswered: list[str | None] = []
+        for turn in self.turns:
+            if turn.role == "system":
+                raise ValueError("it may not hold a system turn")
+            if turn.role == "tool" and unanswered[:1] == [turn.call_id]:
+                del unanswered[0]
+            elif turn.role == "tool" or unanswered:
+                raise ValueError("a tool call and its result do not pair up")
+            else:
+                unanswered = [call.id for call in turn.calls]
+        if unanswered:
+            raise ValueError("it ends in a tool call with no result")
+        return self
+
+    @classmethod
+    async def fetch(cls, blobs: Blobs, body: Body | None) -> Self:
+        if body is None:
+            return cls()
+        try:
+            if body.size > MAX_CONVERSATION_BYTES:
+                raise Invalid(f"the conversation is over {MAX_CONVERSATION_BYTES // MIB} MiB")
+            return cls.decode(await blobs.read(body))
+        except Invalid as error:
+            raise JobFailed("invalid", f"{error}; start a new conversation") from None
+
+
+@dataclass(slots=True)
+class _Group:
+    """A turn with the results of its calls, which are kept or dropped together."""
+
+    turns: list[Turn]
+    tokens: int
+
+
+def estimate_tokens(text: str) -> int:
+    return len(text.encode()) // CHARS_PER_TOKEN
+
+
+def _tokens(turn: Turn) -> int:
+    return TOKENS_PER_TURN + estimate_tokens(_transcribe(turn) + turn.reasoning)
+
+
+def _transcribe(turn: Turn) -> str:
+    calls = "".join(f"\n{call.name}({call.arguments})" for call in turn.calls)
+    return f"{turn.role}: {turn.content}{calls}\n"
+
+
+class History:
+    def __init__(self, earlier: Conversation, task: Turn) -> None:
+        self._summary = earlier.summary
+        self._groups: list[_Group] = []
+        self._turns: list[Turn] = []
+        self._tokens = 0
+        self.add(*earlier.turns, task)
+        self._task = self._groups[-1]
+        self._keep(self._groups)
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        return self._turns
+
+    def add(self, *turns: Turn) -> None:
+        for turn in turns:
+            if turn.role != "tool":
+                self._groups.append(_Group([], 0))
+            tokens = _tokens(turn)
+            self._groups[-1].turns.append(turn)
+            self._groups[-1].tokens += tokens
+            self._tokens += tokens
+            self._turns.append(turn)
+
+    def conversation(self, notes: dict[str, str]) -> Conversation:
+        """For the next job, whose model may not be able to take this one's signed reasoning."""
+        plain = {"reasoning": "", "echo": None}
+        turns = tuple(turn.model_copy(update=plain) for turn in _turns_of(self._groups))
+        return Conversation(summary=self._summary, turns=turns, notes=notes)
+
+    async def compact(self, scope: Scope, model: Model, step: int, fixed_tokens: int) -> None:
+        """If the window is filling up, replace the oldest groups with a summary. The task stays."""
+        window = model.offer.context_tokens
+        room = max(window * 4 // 5 - fixed_tokens - self._task.tokens, window // 4)
+        if self._tokens - self._task.tokens <= room:
+            return
+        others = [group for group in self._groups if group is not self._task]
+        kept_tokens = others.pop().tokens if others and others[-1].tokens <= room else 0
+        while others and kept_tokens + others[-1].tokens <= room // 2:
+            kept_tokens += others.pop().tokens
+        record = "".join(_transcribe(turn) for turn in _turns_of(others)).encode()
+        part_bytes = max(window // 2, 256) * CHARS_PER_TOKEN
+        most_tokens = max(min(room // 4, MAX_SUMMARY_TOKENS), 16)
+        for at in range(0, len(record), part_bytes):
+            part = record[at : at + part_bytes].decode(errors="ignore")
+            turn = Turn(role="user", content=f"{self._summary}\n\n{part}".strip())
+            request = Request([_SUMMARISE, turn], max_tokens=most_tokens)
+            said = await scope.consult(f"summary {step}.{at}", model, request)
+            summary = said.reply.turn.content or self._summary
+            self._summary = clip(summary, most_tokens * 2 * CHARS_PER_TOKEN)
+        dropped = {id(group) for group in others}
+        self._keep([group for group in self._groups if id(group) not in dropped])
+
+    def _keep(self, groups: list[_Group]) -> None:
+        self._groups = groups
+        self._turns = _turns_of(groups)
+        self._tokens = sum(group.tokens for group in groups) + estimate_tokens(self._summary)
+        if not self._summary:
+            return
+        summary = f"A summary of what came before:\n{self._summary}"
+        first = self._turns[0]
+        if first.role == "user":  # some chat templates refuse two user turns in a row
+            self._turns[0] = Turn(role="user", content=f"{summary}\n\n{first.content}")
+        else:
+            self._turns.insert(0, Turn(role="user", content=summary))
+
+
+def _turns_of(groups: Iterable[_Group]) -> list[Turn]:
+    return [turn for group in groups for turn in group.turns]

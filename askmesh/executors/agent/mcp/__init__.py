@@ -1,0 +1,1 @@
+"""The operator's MCP servers, as tools."""

@@ -1,0 +1,84 @@
+"""MCP servers' lives: started on first use, shared by reference count, and stopped when idle."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from askmesh.errors import UsageError
+from askmesh.settings.agent import McpSettings
+
+if TYPE_CHECKING:
+    from askmesh.executors.agent.mcp.connection import Connection
+
+
+def check_server(name: str, settings: McpSettings, home: Path) -> None:
+    """What can be known to be wrong without starting it."""
+    if settings.command and shutil.which(command_of(settings.command, home)) is None:
+        problem = f"[agent.mcp.{name}]: there is no command {settings.command!r}"
+        raise UsageError(problem, "Install it, or give its path. Its arguments go in `args`.")
+    for variable in (*settings.pass_env, settings.key_env):
+        if variable and not os.environ.get(variable):
+            problem = f"[agent.mcp.{name}]: the variable {variable} is not set"
+            raise UsageError(problem, "Set it where the node starts.")
+
+
+def command_of(command: str, home: Path) -> str:
+    return str(home.absolute() / Path(command).expanduser()) if "/" in command else command
+
+
+class Servers:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._settings: Mapping[str, McpSettings] = {}
+        self._current: dict[str, Connection] = {}
+        self._alive: set[Connection] = set()
+        self._leases: dict[str, int] = {}
+        self._idle: dict[str, asyncio.TimerHandle] = {}
+
+    def configure(self, settings: Mapping[str, McpSettings]) -> None:
+        """A server that has changed is stopped, and its next use starts it anew."""
+        for name in list(self._current):
+            if settings.get(name) != self._settings[name]:
+                self._stop(name)
+        self._settings = settings
+
+    @contextmanager
+    def lease(self, name: str) -> Iterator[None]:
+        """Keep the server from being stopped as idle."""
+        if timer := self._idle.pop(name, None):
+            timer.cancel()
+        self._leases[name] = self._leases.get(name, 0) + 1
+        try:
+            yield
+        finally:
+            self._leases[name] -= 1
+            if self._leases[name] == 0 and name in self._current:
+                idle_s = self._settings[name].idle_s
+                self._idle[name] = asyncio.get_running_loop().call_later(idle_s, self._stop, name)
+
+    async def connect(self, name: str) -> "Connection":
+        """Under a lease. Starts the server unless it is running. Raises `Unavailable`."""
+        from askmesh.executors.agent.mcp.connection import Connection
+
+        connection = self._current.get(name)
+        if connection is None or connection.stopping:
+            connection = self._current[name] = Connection(name, self._settings[name], self._home)
+            self._alive.add(connection)
+            connection.owner.add_done_callback(lambda _: self._alive.discard(connection))
+        await connection.ready()
+        return connection
+
+    async def close(self) -> None:
+        for name in list(self._current):
+            self._stop(name)
+        if self._alive:
+            await asyncio.wait([connection.owner for connection in self._alive])
+
+    def _stop(self, name: str) -> None:
+        if timer := self._idle.pop(name, None):
+            timer.cancel()
+        self._current.pop(name).stop()

@@ -1,0 +1,96 @@
+"""An MCP server's tools, as the agent's."""
+
+import logging
+import re
+from typing import TYPE_CHECKING
+
+from askmesh.errors import Invalid
+from askmesh.executors.agent.mcp.servers import Servers
+from askmesh.executors.agent.tools.base import Tool, ToolError, Use
+from askmesh.protocol.chat import JsonObject, ToolSpec
+from askmesh.protocol.contracts import Contract
+from askmesh.protocol.references import as_text
+from askmesh.protocol.wire import sha256
+from askmesh.settings.agent import Risk
+
+if TYPE_CHECKING:
+    from mcp import types
+
+logger = logging.getLogger(__name__)
+
+MAX_NAME_CHARS = 64  # what OpenAI's API takes
+MAX_DESCRIPTION_CHARS = 4000
+
+
+def tool_name(server: str, tool: str) -> str:
+    """Valid for every model, and the same whatever other tools there are."""
+    name = f"{server}__{tool}"
+    valid = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if valid == name and len(name) <= MAX_NAME_CHARS:
+        return name
+    return f"{valid[: MAX_NAME_CHARS - 9]}_{sha256(tool.encode())[:8]}"
+
+
+async def server_tools(servers: Servers, server: str) -> list[Tool]:
+    tools = []
+    for listed in (await servers.connect(server)).tools:
+        try:
+            tools.append(_adapt(servers, server, listed))
+        except Invalid as error:
+            logger.warning("left out %s: its input is %s", tool_name(server, listed.name), error)
+    return tools
+
+
+def _adapt(servers: Servers, server: str, listed: "types.Tool") -> Tool:
+    contract = Contract(listed.input_schema)
+
+    def parse(arguments: JsonObject) -> JsonObject:
+        if problem := contract.problem(as_text(arguments)):
+            raise ToolError(problem.replace("the answer", "the arguments", 1))
+        return arguments
+
+    async def run(arguments: JsonObject, use: Use) -> str:
+        connection = await servers.connect(server)
+        result = await connection.call(listed.name, arguments, use.idempotency_key)
+        if result.is_error:
+            raise ToolError(_text(result))
+        return _text(result)
+
+    spec = ToolSpec(
+        name=tool_name(server, listed.name),
+        description=(listed.description or "")[:MAX_DESCRIPTION_CHARS],
+        parameters=listed.input_schema,
+    )
+    risk = _risk(listed.annotations)
+    return Tool(
+        spec,
+        parse,
+        run,
+        risk=risk,
+        sandboxed=False,
+        permissions=(f"mcp:{server}",),
+        repeatable=risk == "read",
+        server=server,
+    )
+
+
+def _risk(hints: "types.ToolAnnotations | None") -> Risk:
+    if hints and hints.read_only_hint:
+        return "read"
+    return "destructive" if hints and hints.destructive_hint else "external"
+
+
+def _text(result: "types.CallToolResult") -> str:
+    if not result.content and result.structured_content is not None:
+        return as_text(result.structured_content)
+    return "\n".join(map(_block_text, result.content))
+
+
+def _block_text(block: "types.ContentBlock") -> str:
+    if block.type == "text":
+        return block.text
+    if block.type == "resource_link":
+        return f"[a link to {block.uri}]"
+    if block.type == "resource":
+        return getattr(block.resource, "text", f"[binary data from {block.resource.uri}]")
+    return f"[{block.type} of type {block.mime_type}, which cannot be shown]"

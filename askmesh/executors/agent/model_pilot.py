@@ -1,0 +1,120 @@
+"""A model decides the next step."""
+
+from functools import partial
+from typing import Literal
+
+from pydantic import JsonValue
+from pydantic_core import from_json
+
+from askmesh.errors import JobFailed
+from askmesh.executors.agent.history import History, estimate_tokens
+from askmesh.executors.agent.profiles import Profile
+from askmesh.executors.agent.prompt import preamble, tool_specs
+from askmesh.executors.agent.scope import Scope
+from askmesh.executors.agent.steps import STEP_FUEL, Call, Decision, Done
+from askmesh.executors.models.base import Model, Request
+from askmesh.protocol.chat import Reply, ToolCall, Turn
+from askmesh.protocol.progress import MAX_EVENT_CHARS, RunEvent
+from askmesh.protocol.references import as_text
+
+MAX_BROKEN_REPLIES = 3
+
+_CUT_OFF = "the reply was cut off at its length limit, so none of it was used; be briefer"
+
+
+class ModelPilot:
+    def __init__(self, scope: Scope, model: Model, profile: Profile, history: History) -> None:
+        self._scope = scope
+        self._model = model
+        self._settings = profile.settings
+        self._history = history
+        self._preamble = preamble(scope, profile)
+        self._specs = tool_specs(scope)
+        fixed = (part.encode().decode() for part in (*self._preamble, *self._specs))
+        self._fixed_tokens = estimate_tokens("".join(fixed))
+        self._turn = Turn(role="assistant")
+        self._problem: str | None = None
+        self._broken_replies = 0
+        # With nothing to call, or only the answer's form to mend, the server can enforce the form.
+        self._answer_only = scope.contract is not None and len(self._specs) == 1
+
+    async def decide(self, step: int) -> Decision:
+        await self._history.compact(self._scope, self._model, step, self._fixed_tokens)
+        request = Request(
+            [*self._preamble, *self._history.turns],
+            tools=() if self._answer_only else self._specs,
+            output_schema=self._scope.task.output_schema if self._answer_only else None,
+            max_tokens=self._settings.max_tokens,
+            temperature=self._settings.temperature,
+        )
+        on_text = partial(self._stream, step)
+        said = await self._scope.consult(
+            f"step {step}", self._model, request, extra_fuel=STEP_FUEL, on_text=on_text
+        )
+        calls = _calls(said.reply)
+        self._turn = _mended(said.reply.turn, calls)
+        self._problem = calls[0].problem if all(call.problem for call in calls) else None
+        return Decision(calls, said.fuel)
+
+    def observe(self, results: list[Done]) -> None:
+        turn, first = self._turn, results[0]
+        if first.step.action == "finish" and not first.failed:
+            self._history.add(Turn(role="assistant", content=first.output or "(no answer)"))
+        elif turn.calls:
+            self._history.add(turn)
+            for call, done in zip(turn.calls, results, strict=True):
+                self._history.add(Turn(role="tool", content=done.step.observation, call_id=call.id))
+        else:
+            said = Turn(role="assistant", content=turn.content or "(no answer)")
+            self._history.add(said, Turn(role="user", content=first.step.observation))
+        self._broken_replies = self._broken_replies + 1 if self._problem else 0
+        if self._broken_replies == MAX_BROKEN_REPLIES:
+            self._scope.context.meter.require(STEP_FUEL)  # scarce fuel is what cuts a reply short
+            message = f"{MAX_BROKEN_REPLIES} replies in a row were unusable: {self._problem}"
+            raise JobFailed("model", message)
+
+    def retry(self, reasons: str, *, reformat: bool = False) -> bool:
+        self._history.add(Turn(role="user", content=reasons))
+        self._answer_only = self._scope.contract is not None and (reformat or len(self._specs) == 1)
+        return True
+
+    def _stream(self, step: int, kind: Literal["output", "reasoning"], text: str) -> None:
+        for at in range(0, len(text), MAX_EVENT_CHARS):
+            part = text[at : at + MAX_EVENT_CHARS]
+            self._scope.context.emit(RunEvent(type=kind, text=part, step=step))
+
+
+def _calls(reply: Reply) -> list[Call]:
+    turn = reply.turn
+    problem = _CUT_OFF if reply.stop == "length" else None
+    if not turn.calls:
+        if not turn.content.strip():
+            problem = problem or "the reply held neither an answer nor a tool call"
+        return [Call("finish", {"answer": turn.content}, turn.reasoning, problem)]
+    thought = "\n".join(filter(None, (turn.reasoning.strip(), turn.content.strip())))
+    return [_call(call, thought, problem) for call in turn.calls]
+
+
+def _call(written: ToolCall, thought: str, problem: str | None) -> Call:
+    try:
+        arguments: JsonValue = from_json(written.arguments.strip() or "{}", allow_inf_nan=False)
+        if not isinstance(arguments, dict):
+            raise ValueError("they must be an object")
+        from_json(f"[{as_text(arguments)}]", allow_inf_nan=False)  # 1e999 parses, as infinity
+    except ValueError as error:
+        problem = (
+            problem or f"the arguments are not valid JSON ({error}): {written.arguments[:200]}"
+        )
+        return Call(written.name, {}, thought, problem)
+    return Call(written.name, arguments, thought, problem)
+
+
+def _mended(turn: Turn, calls: list[Call]) -> Turn:
+    """Servers refuse a history in which a call's arguments are not JSON."""
+    if not turn.calls or all(call.input for call in calls):
+        return turn
+    mended = tuple(
+        written if call.input else written.model_copy(update={"arguments": "{}"})
+        for written, call in zip(turn.calls, calls, strict=True)
+    )
+    return turn.model_copy(update={"calls": mended})

@@ -1,0 +1,91 @@
+"""Skills: `SKILL.md` folders, which a prompt lists and `read_skill` opens when they are needed."""
+
+import asyncio
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from askmesh.errors import UsageError
+from askmesh.executors.agent.tools.base import Arguments, Tool, ToolError, Use
+from askmesh.limits import KIB
+
+MAX_FILE_BYTES = 256 * KIB
+MAX_DESCRIPTION_CHARS = 1024
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    name: str
+    description: str
+    body: str
+    folder: Path
+
+
+def read_text(path: Path) -> str:
+    """One of the operator's files, for a prompt."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is over {MAX_FILE_BYTES // KIB} KiB", "Shorten it.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        advice = "Create it, or take it out of the profile."
+        raise UsageError(f"cannot read {path}: {error.strerror}", advice) from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from None
+
+
+def load_skill(folder: Path) -> Skill:
+    import yaml
+
+    path = folder / "SKILL.md"
+    advice = "Begin it with `name:` and `description:` between two lines of ---."
+    parts = _FRONT_MATTER.match(read_text(path))
+    if parts is None:
+        raise UsageError(f"{path} has no front matter", advice)
+    try:
+        # Every value stays text, so that a skill named `no` or `1.10` keeps its name.
+        front = yaml.load(parts[1], yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).split())[:200]
+        advice = "Put quotes around a value that holds a colon."
+        raise UsageError(f"{path} has broken front matter: {problem}", advice) from None
+    front = front if isinstance(front, dict) else {}
+    name, description = front.get("name") or folder.name, front.get("description")
+    if not isinstance(name, str) or not isinstance(description, str) or not description.strip():
+        raise UsageError(f"{path} needs a name and a description, as text", advice)
+    if len(description) > MAX_DESCRIPTION_CHARS:
+        problem = f"{path} has a description of over {MAX_DESCRIPTION_CHARS} characters"
+        raise UsageError(problem, "Move the detail below the front matter.")
+    return Skill(name, " ".join(description.split()), parts[2].strip(), folder.resolve())
+
+
+class ReadSkill(Arguments):
+    """Read a skill's instructions, or a file that they mention."""
+
+    name: str
+    file: str | None = None
+
+
+async def _read_skill(arguments: ReadSkill, use: Use) -> str:
+    skill = use.scope.skills.get(arguments.name)
+    if skill is None:
+        raise ToolError(f"no such skill; there are {', '.join(use.scope.skills)}")
+    if not arguments.file:
+        return skill.body
+    return await asyncio.to_thread(_read_within, skill.folder, arguments.file)
+
+
+def _read_within(folder: Path, name: str) -> str:
+    try:
+        parts = (folder / name).resolve().relative_to(folder).parts
+        if not any(part.startswith(".") for part in parts):
+            return read_text(folder.joinpath(*parts))
+    except (ValueError, UsageError):
+        pass
+    raise ToolError(f"the skill has no text file {name!r}")
+
+
+def read_skill_tool() -> Tool:
+    return Tool.typed("read_skill", ReadSkill, _read_skill)

@@ -1,0 +1,34 @@
+"""`finish`: the answer, held to the job's output contract."""
+
+import re
+
+from pydantic import JsonValue
+from pydantic_core import to_json
+
+from askmesh.executors.agent.tools.base import Arguments, Tool, Use
+from askmesh.protocol.references import as_text
+
+_FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL)
+
+
+class Finish(Arguments):
+    """Give the final answer. Call it alone."""
+
+    answer: JsonValue
+
+
+async def _finish(arguments: Finish, use: Use) -> str:
+    answer, contract = as_text(arguments.answer), use.scope.contract
+    if contract is None:
+        return answer
+    fenced = _FENCED.fullmatch(answer.strip())
+    document = fenced[1].strip() if fenced else answer
+    if contract.problem(document) is None:
+        return document
+    # Under a schema for a string, the answer is the value and not yet its JSON.
+    quoted = to_json(arguments.answer).decode()
+    return quoted if contract.problem(quoted) is None else document
+
+
+def finish_tool() -> Tool:
+    return Tool.typed("finish", Finish, _finish, timeout_s=None)

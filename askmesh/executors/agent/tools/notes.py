@@ -1,0 +1,50 @@
+"""`notes_write` and `notes_read`: memory that outlasts compaction, for a job or a conversation."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from askmesh.executors.agent.tools.base import Arguments, Tool, ToolError, Use
+from askmesh.protocol.references import as_text
+
+MAX_NOTES = 256
+MAX_NOTE_CHARS = 16_000
+
+NoteKey = Annotated[str, Field(min_length=1, max_length=200)]
+NoteText = Annotated[str, Field(max_length=MAX_NOTE_CHARS)]
+
+
+class NotesWrite(Arguments):
+    """Keep a note for later, in place of any with the same key."""
+
+    key: NoteKey
+    text: NoteText
+
+
+class NotesRead(Arguments):
+    """Read a note. With no key, list the keys."""
+
+    key: NoteKey | None = None
+
+
+async def _write(arguments: NotesWrite, use: Use) -> str:
+    if len(use.scope.notes) >= MAX_NOTES and arguments.key not in use.scope.notes:
+        raise ToolError(f"there are {MAX_NOTES} notes already; write over one")
+    use.notes[arguments.key] = arguments.text
+    return "saved"
+
+
+async def _read(arguments: NotesRead, use: Use) -> str:
+    notes = use.scope.notes
+    if arguments.key is None:
+        return as_text(list(notes))
+    if arguments.key not in notes:
+        raise ToolError(f"no note has that key; the keys are {as_text(list(notes))}")
+    return notes[arguments.key]
+
+
+def notes_tools() -> list[Tool]:
+    return [
+        Tool.typed("notes_write", NotesWrite, _write, risk="write", timeout_s=None),
+        Tool.typed("notes_read", NotesRead, _read, timeout_s=None),
+    ]

@@ -1,0 +1,118 @@
+"""`run_python` and `run_wasm`: programs in this node's sandbox, on the agent's own fuel."""
+
+from collections.abc import Collection
+from functools import partial
+
+from askmesh.errors import JobFailed
+from askmesh.executors.agent.tools.base import Arguments, Tool, ToolError, Use
+from askmesh.executors.agent.tools.reading import Offset, byte_range
+from askmesh.limits import DEFAULT_FUEL, MAX_TEXT_CHARS
+from askmesh.ports import Data, Sandbox
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.reports import SELLER_FAULTS
+from askmesh.protocol.wasm import WasmTask
+
+WASM_FUEL_PER_FUEL = 10**8
+MAX_RUN_FUEL = DEFAULT_FUEL["wasm"] // WASM_FUEL_PER_FUEL
+SHOWN_STDERR_BYTES = 2000
+
+
+class Streams(Arguments):
+    """What a program is given."""
+
+    input: str | None = None
+    input_file: str | None = None
+    offset: Offset = 0
+    length: Offset | None = None
+    args: tuple[str, ...] = ()
+
+
+class RunPython(Arguments):
+    """Run a Python script with no network, and get what it prints. Files are under /in."""
+
+    code: str
+    input: str | None = None
+
+
+class RunWasm(Streams):
+    """Run a WASI module, a file or WAT text, and get what it prints. Its standard input is
+    input, or a byte range of input_file. Files are under /in."""
+
+    module: str
+
+
+async def module_body(use: Use, module: str) -> Body:
+    is_text = module.lstrip().startswith(("(", ";;")) and module not in use.scope.files.by_name
+    data = module.encode() if is_text else bytes(await use.scope.files.read(module))
+    return await use.scope.context.blobs.put(data)
+
+
+async def input_of(use: Use, streams: Streams) -> bytes | None:
+    if streams.input_file is None:
+        if streams.offset or streams.length is not None:
+            raise ToolError("offset and length go with input_file")
+        return None if streams.input is None else streams.input.encode()
+    if streams.input is not None:
+        raise ToolError("give either input or input_file")
+    data = await use.scope.files.read(streams.input_file)
+    return bytes(byte_range(data, streams.offset, streams.length))
+
+
+async def input_body(use: Use, streams: Streams) -> Body | None:
+    data = await input_of(use, streams)
+    return None if data is None else await use.scope.context.blobs.put(data)
+
+
+async def _run_python(sandbox: Sandbox, arguments: RunPython, use: Use) -> str:
+    task = WasmTask(
+        program=await use.scope.context.blobs.put(arguments.code.encode()),
+        runtime="python",
+        input=await input_body(use, Streams(input=arguments.input)),
+        files=use.scope.task.files,
+    )
+    return await _run(sandbox, task, use)
+
+
+async def _run_wasm(sandbox: Sandbox, arguments: RunWasm, use: Use) -> str:
+    task = WasmTask(
+        program=await module_body(use, arguments.module),
+        input=await input_body(use, arguments),
+        files=use.scope.task.files,
+        args=arguments.args,
+    )
+    return await _run(sandbox, task, use)
+
+
+async def _run(sandbox: Sandbox, task: WasmTask, use: Use) -> str:
+    context = use.scope.context
+    allowance = max(1, min(MAX_RUN_FUEL, context.meter.remaining // use.side_by_side))
+    with context.meter.reserve(allowance):
+        run = await sandbox.run(
+            task, context.blobs, allowance * WASM_FUEL_PER_FUEL, context.off_the_clock
+        )
+    if run.error and run.error.code in SELLER_FAULTS:
+        raise JobFailed(run.error.code, run.error.message)
+    use.spend(min(allowance, -(-run.fuel_used // WASM_FUEL_PER_FUEL)))
+    printed = _printed(run.outcome.output)
+    stderr = run.outcome.stderr[-SHOWN_STDERR_BYTES:].decode(errors="replace").strip()
+    if run.error:
+        parts = (f"{run.error.code}: {run.error.message}", stderr, printed)
+        raise ToolError("\n".join(part for part in parts if part))
+    if stderr:
+        use.hint = f"standard error: {stderr}"
+    return printed
+
+
+def _printed(output: Data) -> str:
+    size = len(output) if isinstance(output, bytes) else output.stat().st_size
+    if size > MAX_TEXT_CHARS:
+        raise ToolError(f"the program printed {size:,} bytes, over the {MAX_TEXT_CHARS:,} allowed")
+    return (output if isinstance(output, bytes) else output.read_bytes()).decode(errors="replace")
+
+
+def program_tools(sandbox: Sandbox, runtimes: Collection[str]) -> list[Tool]:
+    wasm = Tool.typed("run_wasm", RunWasm, partial(_run_wasm, sandbox), fuel=100, timeout_s=None)
+    if "python" not in runtimes:
+        return [wasm]
+    run = partial(_run_python, sandbox)
+    return [Tool.typed("run_python", RunPython, run, fuel=100, timeout_s=None), wasm]

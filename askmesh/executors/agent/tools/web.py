@@ -1,0 +1,73 @@
+"""`web_search`: the operator's SearXNG."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from askmesh.executors.agent.tools.base import Arguments, Tool, ToolError, Use
+from askmesh.limits import MIB
+from askmesh.protocol.references import as_text
+
+MAX_REPLY_BYTES = 4 * MIB
+MAX_RESULTS = 8
+MAX_SNIPPET_CHARS = 500
+
+
+class WebSearch(Arguments):
+    """Search the web, and get titles, addresses and snippets."""
+
+    query: Annotated[str, Field(min_length=1, max_length=500)]
+
+
+class _Hit(BaseModel, defer_build=True):
+    url: str | None = None
+    title: str | None = None
+    content: str | None = None
+
+
+class _Hits(BaseModel, defer_build=True):
+    results: list[_Hit]
+
+
+async def _search(base_url: Callable[[], str | None], arguments: WebSearch, use: Use) -> str:
+    url = (base_url() or "").rstrip("/").removesuffix("/search") + "/search"
+    try:
+        hits = _Hits.model_validate_json(await _get(url, arguments.query)).results
+    except ValidationError:
+        raise ToolError("the search server did not answer in SearXNG's JSON") from None
+    return as_text(
+        [
+            {"title": hit.title, "url": hit.url, "snippet": (hit.content or "")[:MAX_SNIPPET_CHARS]}
+            for hit in hits[:MAX_RESULTS]
+        ]
+    )
+
+
+async def _get(url: str, query: str) -> bytearray:
+    import aiohttp
+
+    body = bytearray()
+    try:
+        async with aiohttp.request(
+            "GET", url, params={"q": query, "format": "json"}, allow_redirects=False
+        ) as response:
+            if response.status == 403:
+                raise ToolError("the search server refuses JSON; add json to its search.formats")
+            if response.status != 200:
+                raise ToolError(f"the search server answered {response.status}")
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > MAX_REPLY_BYTES:
+                    raise ToolError("the search server's answer is too long")
+    except aiohttp.ClientError as error:  # its text would show the buyer the operator's address
+        raise ToolError(f"the search server is unreachable ({type(error).__name__})") from None
+    return body
+
+
+def web_search_tool(base_url: Callable[[], str | None]) -> Tool:
+    search = partial(_search, base_url)
+    return Tool.typed(
+        "web_search", WebSearch, search, risk="external", sandboxed=False, permissions=("web",)
+    )
