@@ -29,8 +29,11 @@ class Access:
         self._counted_at = now
         if self._allowance < 1:
             return False
-        self._allowance -= requests
+        self.charge_strangers(requests)
         return True
+
+    def charge_strangers(self, requests: float) -> None:
+        self._allowance -= requests
 
     def hosts(self, request: web.Request) -> set[str]:
         """The names that a proof of identity on this request may be made out to."""

@@ -1,32 +1,25 @@
-"""The hub's stored events: indexed for any filter, expiring, and within a quota."""
+"""The hub's stored events: saved in groups, indexed for any filter, expiring, within a quota."""
 
-import hashlib
-import heapq
-import sqlite3
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from askmesh.errors import StorageError
 from askmesh.limits import DAY_S, MIB
 from askmesh.node.hub.database import connect
+from askmesh.node.hub.search import KEY_BYTES, Search, key_of
 from askmesh.protocol.events import Event
-from askmesh.protocol.filters import END_OF_TIME, EventFilter, Term, address, terms
+from askmesh.protocol.filters import END_OF_TIME, address, terms
 from askmesh.settings.hub import HubSettings
+from askmesh.storage.database import transaction
 
-PAGE_EVENTS = 500
-MAX_EVENTS_OF_A_SECOND = 20_000
 STRANGER_LIFE_S = 7 * DAY_S
 SWEEP_EVENTS = 200
-MAX_QUERY_STEPS = 5_000_000  # of SQLite's machine: some tens of milliseconds
-_STEPS_PER_CHECK = 10_000
-_STEPS_PER_LOOKUP = 200
-_KEY_BYTES = 16
-_ROW_BYTES, _TERM_BYTES = 200, 64  # on disk besides the event itself, about
+_ROW_BYTES, _TAG_BYTES = 400, 64  # on disk besides the event itself, about
 
 _SCHEMA = """
 CREATE TABLE events (
-    seq INTEGER PRIMARY KEY AUTOINCREMENT,
+    seq INTEGER PRIMARY KEY,
     address BLOB NOT NULL UNIQUE,
     id TEXT NOT NULL,
     kind INTEGER NOT NULL,
@@ -43,11 +36,6 @@ CREATE TABLE terms (
     PRIMARY KEY (term, kind, created_at, seq)
 ) WITHOUT ROWID;
 """
-_ALSO_HAS = """
-AND EXISTS (
-    SELECT 1 FROM terms other WHERE other.term IN ({marks})
-    AND (other.kind, other.created_at, other.seq) = (t.kind, t.created_at, t.seq)
-)"""
 
 
 class Added(Enum):
@@ -56,154 +44,111 @@ class Added(Enum):
     NO_ROOM = auto()
 
 
-class EventStore:
-    """Changes are seen at once, and last once `commit` has returned."""
+@dataclass(slots=True)
+class _Staged:
+    event: Event
+    text: bytes
+    stranger: bool
+    size: int
+    expires_at: int
+    replaces: int | None
 
+
+class EventStore:
     def __init__(self, path: Path, settings: HubSettings) -> None:
         self._db = connect(path, _SCHEMA)
         self._db.execute("PRAGMA wal_autocheckpoint = 4000")
         self._quota = {False: settings.events_mb * MIB, True: settings.stranger_events_mb * MIB}
-        self._used = self._measure()
-        self._steps = 0
+        self._staged: dict[bytes, _Staged] = {}
+        self._staged_of_strangers = 0
+        self._seq = self._db.execute("SELECT coalesce(max(seq), 0) FROM events").fetchone()[0]
+        sql = "SELECT coalesce(sum(size), 0) FROM events WHERE stranger = ?"
+        self._used = {each: self._db.execute(sql, (each,)).fetchone()[0] for each in (False, True)}
 
     def close(self) -> None:
         self._db.close()
 
-    def commit(self) -> None:
-        self._db.commit()
-
-    def rollback(self) -> None:
-        self._db.rollback()
-        self._used = self._measure()
-
     def add(self, event: Event, text: bytes, *, stranger: bool, now: int) -> Added:
-        place = _key(("address", address(event)))
-        held = self._db.execute(
-            "SELECT seq, created_at, id, expires_at FROM events WHERE address = ?", (place,)
-        ).fetchone()
-        if held and held[3] > now and (-held[1], held[2]) <= (-event.created_at, event.id):
+        """Stage an event. It is neither found nor safe until `commit` has returned."""
+        place = key_of(("address", address(event)))
+        if staged := self._staged.get(place):
+            held = (staged.replaces, staged.event.created_at, staged.event.id, staged.expires_at)
+        else:
+            sql = "SELECT seq, created_at, id, expires_at FROM events WHERE address = ?"
+            held = self._db.execute(sql, (place,)).fetchone() or (None, 0, "", 0)
+        replaces, created_at, held_id, held_until = held
+        if held_until > now and (-created_at, held_id) <= (-event.created_at, event.id):
             return Added.KNOWN
-        keys = [_key(term) for term in terms(event)]
-        size = len(text) + _ROW_BYTES + _TERM_BYTES * len(keys)
-        if stranger and self._used[True] + size > self._quota[True]:
-            return Added.NO_ROOM
-        if held:
-            self._delete(held[0])
-        self._make_room(size, stranger)
-        longest = now + STRANGER_LIFE_S if stranger else END_OF_TIME
-        expires_at = min(event.expires_at or END_OF_TIME, longest)
-        row = (place, event.id, event.kind, event.created_at, expires_at, stranger, size)
-        seq = self._db.execute(
-            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*row, b"".join(keys), text),
-        ).lastrowid
-        self._db.executemany(
-            "INSERT INTO terms VALUES (?, ?, ?, ?)",
-            [(key, event.kind, event.created_at, seq) for key in keys],
-        )
-        self._used[stranger] += size
+        size = len(text) + _ROW_BYTES + _TAG_BYTES * len(event.tags)
+        expires_at = event.expires_at or END_OF_TIME
+        if stranger:
+            if self._used[True] + self._staged_of_strangers + size > self._quota[True]:
+                return Added.NO_ROOM  # making room would let one stranger erase another's events
+            self._staged_of_strangers += size
+            expires_at = min(expires_at, now + STRANGER_LIFE_S)
+        self._staged[place] = _Staged(event, text, stranger, size, expires_at, replaces)
         return Added.NEW
 
-    def find(self, filters: Iterable[EventFilter], now: int) -> list[int]:
-        """What matches, newest first, for `read`. Raises `sqlite3.Error` if it is too much work."""
-        self._steps = 0
-        self._db.set_progress_handler(lambda: self._spend(_STEPS_PER_CHECK), _STEPS_PER_CHECK)
-        try:
-            found = {row for each in filters for row in self._page(each, now)}
-        finally:
-            self._db.set_progress_handler(None, 0)
-        return [seq for _, _, seq in sorted(found)]
+    def commit(self, *, expired_by: int | None = None) -> bool:
+        """Save all that is staged, or lose it and raise `StorageError`.
 
-    @property
-    def effort(self) -> float:
-        """The share of the allowed work that the last `find` took."""
-        return self._steps / MAX_QUERY_STEPS
+        Given a time, also delete some of the expired events, and say whether more may be left.
+        """
+        staged, self._staged, self._staged_of_strangers = self._staged, {}, 0
+        if not staged and expired_by is None:
+            return False
+        used = dict(self._used)
+        try:
+            with transaction(self._db):
+                self._insert(staged)
+                self._make_room()
+                return expired_by is not None and self._delete_expired(expired_by)
+        except StorageError:
+            self._used = used
+            raise
+
+    def search(self, now: int) -> Search:
+        return Search(self._db, now)
 
     def read(self, seq: int) -> bytes | None:
         row = self._db.execute("SELECT json FROM events WHERE seq = ?", (seq,)).fetchone()
         return row[0] if row else None
 
-    def sweep(self, now: int) -> bool:
-        """Delete some expired events, and say whether more may be left."""
-        expired = self._db.execute(
-            "SELECT seq FROM events WHERE stranger IN (0, 1) AND expires_at <= ? LIMIT ?",
-            (now, SWEEP_EVENTS),
-        ).fetchall()
+    def _insert(self, staged: dict[bytes, _Staged]) -> None:
+        rows, index = [], []
+        for place, new in staged.items():
+            if new.replaces is not None:
+                self._delete(new.replaces)
+            self._seq += 1
+            self._used[new.stranger] += new.size
+            event, keys = new.event, [key_of(term) for term in terms(new.event)]
+            head = (self._seq, place, event.id, event.kind, event.created_at, new.expires_at)
+            rows.append((*head, new.stranger, new.size, b"".join(keys), new.text))
+            index += [(key, event.kind, event.created_at, self._seq) for key in keys]
+        self._db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self._db.executemany("INSERT INTO terms VALUES (?, ?, ?, ?)", index)
+
+    def _make_room(self) -> None:
+        """What would expire soonest goes first, so a roster, which never does, goes last."""
+        while self._used[False] > self._quota[False]:
+            sql = "SELECT seq FROM events WHERE stranger = 0 ORDER BY expires_at LIMIT 1"
+            self._delete(self._db.execute(sql).fetchone()[0])
+
+    def _delete_expired(self, now: int) -> bool:
+        sql = "SELECT seq FROM events WHERE stranger IN (0, 1) AND expires_at <= ? LIMIT ?"
+        expired = self._db.execute(sql, (now, SWEEP_EVENTS)).fetchall()
         for (seq,) in expired:
             self._delete(seq)
         return len(expired) == SWEEP_EVENTS
-
-    def _page(self, wanted: EventFilter, now: int) -> list[tuple[int, str, int]]:
-        if wanted.limit is not None and wanted.limit <= PAGE_EVENTS:
-            return self._newest(wanted, wanted.limit, now)
-        page = self._newest(wanted, PAGE_EVENTS, now)
-        if len(page) < PAGE_EVENTS:
-            return page
-        # Clients page by the second, so a page that ended within one would hide the rest of it.
-        second = -page[-1][0]
-        newer = [row for row in page if row[0] < -second]
-        last = replace(wanted, since=second, until=second)
-        return newer + self._newest(last, MAX_EVENTS_OF_A_SECOND, now)
-
-    def _newest(self, wanted: EventFilter, limit: int, now: int) -> list[tuple[int, str, int]]:
-        """Rows of negated time, id and sequence number, which sort as NIP-01 orders events."""
-        others = [
-            [_key((name, value)) for value in values] for name, values in wanted.lists.items()
-        ][1:]
-        sql = f"""
-            SELECT -t.created_at, e.id, e.seq FROM terms t CROSS JOIN events e ON e.seq = t.seq
-            WHERE t.term = ? AND t.kind = ? AND t.created_at BETWEEN ? AND ? AND e.expires_at > ?
-            {"".join(_ALSO_HAS.format(marks=",".join("?" * len(keys))) for keys in others)}
-            ORDER BY t.created_at DESC, e.id LIMIT ?"""
-        rest = (now, *(key for keys in others for key in keys), limit)
-        found: list[tuple[int, str, int]] = []
-        since = wanted.since
-        for key in map(_key, wanted.leading_terms):
-            for kind in self._kinds(key) if wanted.kinds is None else wanted.kinds:
-                if self._spend(_STEPS_PER_LOOKUP + len(rest)):
-                    raise sqlite3.OperationalError("interrupted")
-                found += self._db.execute(sql, (key, kind, since, wanted.until, *rest))
-                if len(found) > 2 * limit > 0:
-                    found = heapq.nsmallest(limit, set(found))
-                    since = -found[-1][0] if len(found) == limit else since
-        return heapq.nsmallest(limit, set(found))
-
-    def _kinds(self, key: bytes) -> Iterable[int]:
-        """The kinds stored under a term, found by leaping through the index."""
-        sql = "SELECT kind FROM terms WHERE term = ? AND kind > ? ORDER BY kind LIMIT 1"
-        kind = -1
-        while row := self._db.execute(sql, (key, kind)).fetchone():
-            kind = row[0]
-            yield kind
-
-    def _spend(self, steps: int) -> bool:
-        self._steps += steps
-        return self._steps > MAX_QUERY_STEPS
-
-    def _make_room(self, size: int, stranger: bool) -> None:
-        """What would expire soonest goes first, so a roster, which never does, goes last."""
-        while self._used[stranger] + size > self._quota[stranger]:
-            (seq,) = self._db.execute(
-                "SELECT seq FROM events WHERE stranger = ? ORDER BY expires_at LIMIT 1", (stranger,)
-            ).fetchone()
-            self._delete(seq)
 
     def _delete(self, seq: int) -> None:
         kind, created_at, stranger, size, keys = self._db.execute(
             "SELECT kind, created_at, stranger, size, terms FROM events WHERE seq = ?", (seq,)
         ).fetchone()
         self._db.execute("DELETE FROM events WHERE seq = ?", (seq,))
-        starts = range(0, len(keys), _KEY_BYTES)
+        starts = range(0, len(keys), KEY_BYTES)
         self._db.executemany(
             "DELETE FROM terms WHERE (term, kind, created_at, seq) = (?, ?, ?, ?)",
-            [(keys[start : start + _KEY_BYTES], kind, created_at, seq) for start in starts],
+            [(keys[start : start + KEY_BYTES], kind, created_at, seq) for start in starts],
         )
         self._used[bool(stranger)] -= size
-
-    def _measure(self) -> dict[bool, int]:
-        sql = "SELECT coalesce(sum(size), 0) FROM events WHERE stranger = ?"
-        return {each: self._db.execute(sql, (each,)).fetchone()[0] for each in (False, True)}
-
-
-def _key(term: Term) -> bytes:
-    return hashlib.blake2s(":".join(term).encode(), digest_size=_KEY_BYTES).digest()

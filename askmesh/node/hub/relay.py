@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 from pydantic_core import to_json
 
-from askmesh.errors import Invalid
+from askmesh.errors import Invalid, StorageError
 from askmesh.limits import CLOCK_SKEW_S, MAX_EVENT_BYTES, MIB
 from askmesh.node.hub.access import Access
 from askmesh.node.hub.events import Added, EventStore
@@ -55,10 +55,10 @@ class Relay:
         socket = web.WebSocketResponse(
             compress=False, max_msg_size=MAX_FRAME_BYTES, heartbeat=HEARTBEAT_S, timeout=1
         )
-        await socket.prepare(request)
+        writer = await socket.prepare(request)
         if request.transport is None:
             return socket
-        peer = Peer(socket, request.transport, self._access.hosts(request))
+        peer = Peer(socket, writer, request.transport, self._access.hosts(request))
         self._join(peer)
         try:
             with contextlib.suppress(ConnectionError):
@@ -75,18 +75,25 @@ class Relay:
             self._may_read(peer)
 
     def close(self) -> None:
-        self._commit()
+        self.commit()
         for peer in self._peers:
             peer.hang_up()
 
-    def sweep(self) -> bool:
-        """Delete some expired events, and say whether more may be left."""
+    def commit(self, *, expired_by: int | None = None) -> bool:
+        """Save the staged events and answer their authors. See `EventStore.commit`."""
+        if self._commit_timer:
+            self._commit_timer.cancel()
+            self._commit_timer = None
+        more, failure = False, None
         try:
-            more = self._store.sweep(int(time.time()))
-        except sqlite3.Error as error:
-            self._roll_back(error)
-            return False
-        return self._commit() and more
+            more = self._store.commit(expired_by=expired_by)
+        except StorageError as error:
+            log.error("the hub cannot store events: %s", error.__cause__)
+            failure = "error: the hub cannot write to its disk"
+        for peer, event_id, note in self._unacknowledged:
+            peer.say("OK", event_id, failure is None, failure or note)
+        self._unacknowledged.clear()
+        return more
 
     def _join(self, peer: Peer) -> None:
         # The oldest goes, not the newcomer, who may be a member about to prove it.
@@ -172,18 +179,13 @@ class Relay:
             peer.say("OK", event_id, False, f"invalid: {objection}")
         elif is_ephemeral(event.kind):
             self._fan_out(event, text)
-            peer.say("OK", event_id, True, "")
+            peer.say_unhurried("OK", event_id, True, "")
         else:
             self._keep(peer, event, text, stranger=refusal is not None, now=now)
 
     def _keep(self, peer: Peer, event: Event, text: bytes, *, stranger: bool, now: int) -> None:
         """Listeners get the event at once. Its author gets the OK when it is safe on disk."""
-        try:
-            added = self._store.add(event, text, stranger=stranger, now=now)
-        except sqlite3.Error as error:
-            self._unacknowledged.append((peer, event.id, ""))
-            self._roll_back(error)
-            return
+        added = self._store.add(event, text, stranger=stranger, now=now)
         if added is Added.NO_ROOM:
             peer.say("OK", event.id, False, "error: the hub's room for strangers' events is full")
             return
@@ -192,33 +194,12 @@ class Relay:
         note = "" if added is Added.NEW else "duplicate: the hub has this event or a newer one"
         self._unacknowledged.append((peer, event.id, note))
         if self._commit_timer is None:
-            self._commit_timer = asyncio.get_running_loop().call_later(COMMIT_S, self._commit)
+            self._commit_timer = asyncio.get_running_loop().call_later(COMMIT_S, self.commit)
 
     def _fan_out(self, event: Event, text: bytes) -> None:
         for listener in self._listeners.wanting(event):
             if self._may_read(listener.peer):
                 listener.peer.write(listener.frame(text))
-
-    def _commit(self) -> bool:
-        if self._commit_timer:
-            self._commit_timer.cancel()
-            self._commit_timer = None
-        try:
-            self._store.commit()
-        except sqlite3.Error as error:
-            self._roll_back(error)
-            return False
-        for peer, event_id, note in self._unacknowledged:
-            peer.say("OK", event_id, True, note)
-        self._unacknowledged.clear()
-        return True
-
-    def _roll_back(self, error: sqlite3.Error) -> None:
-        log.error("the hub cannot store events: %s", error)
-        for peer, event_id, _ in self._unacknowledged:
-            peer.say("OK", event_id, False, f"error: the hub cannot store events: {error}")
-        self._unacknowledged.clear()
-        self._store.rollback()
 
     async def _on_request(self, peer: Peer, name: str, filters: list[Any], size: int) -> None:
         self._listeners.remove(peer, name)
@@ -250,14 +231,15 @@ class Relay:
         weight = 16 * size + 400 * len(index_keys(filters)) if stranger else 0
         if weight and self._listeners.stranger_bytes + weight > MAX_STRANGER_FILTER_BYTES:
             raise Invalid(_SLOW_DOWN)
-        self._commit()  # an interrupted query must not take unsaved events with it
+        self.commit()
+        search = self._store.search(int(time.time()))
         try:
-            stored = self._store.find(filters, int(time.time()))
+            stored = search.find(filters)
         except sqlite3.Error as error:
             raise Invalid(f"error: the query failed ({error}); narrow its filters") from None
         finally:
             if stranger:
-                self._access.allow_stranger(self._store.effort * _HEAVIEST_QUERY_REQUESTS)
+                self._access.charge_strangers(search.effort * _HEAVIEST_QUERY_REQUESTS)
         listener = Listener(peer, name, filters, weight)
         self._listeners.add(listener)
         return listener, stored

@@ -17,7 +17,8 @@ from askmesh.node.hub import relay
 from askmesh.node.hub.access import Access
 from askmesh.node.hub.blobs import BlobShelf
 from askmesh.node.hub.blossom import BlobServer, explain_refusals
-from askmesh.node.hub.events import PAGE_EVENTS, EventStore
+from askmesh.node.hub.events import EventStore
+from askmesh.node.hub.search import PAGE_EVENTS
 from askmesh.settings.hub import HubSettings, host_and_port
 
 SWEEP_S = 30
@@ -138,8 +139,9 @@ class Hub:
     async def _sweep(self) -> None:
         """In small steps, so that events keep flowing meanwhile."""
         while True:
+            now = int(time.time())
             try:
-                more = self._relay.sweep() | self._shelf.sweep(int(time.time()))
+                more = self._relay.commit(expired_by=now) | self._shelf.sweep(now)
             except (StorageError, OSError) as error:
                 log.error("the hub cannot remove old blobs: %s", error)
                 more = False

@@ -54,7 +54,7 @@ class RelayPool:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FLUSH_WAIT_S):
                     for link in self._links:
-                        if not link.unreachable:
+                        if not link.outage:
                             await link.idle.wait()
         finally:
             await _cancel(self._tasks)
@@ -65,7 +65,7 @@ class RelayPool:
 
     @property
     def trouble(self) -> str | None:
-        if any(link.connected and not link.trouble for link in self._links):
+        if any(link.trouble is None for link in self._links):
             return None
         return self._explain({})
 
@@ -82,13 +82,12 @@ class RelayPool:
         self, name: str, filters: Sequence[Filter], on_event: Callable[[Event], None]
     ) -> None:
         """With no filters, the subscription ends."""
-        is_new = name not in self._subscriptions
         if filters:
             self._subscriptions[name] = Subscription(filters, on_event)
         else:
             self._subscriptions.pop(name, None)
         for link in self._links:
-            link.subscribe(name, is_new=is_new)
+            link.subscribe(name)
 
     def send(self, event: Event, *, urgent: bool = True) -> None:
         try:
@@ -125,7 +124,7 @@ class RelayPool:
         tasks = {link: asyncio.create_task(ask(link)) for link in self._links}
         try:
             await self._wait(query.outcome, query.refusals, QUERY_WAIT_S)
-            if others := [task for link, task in tasks.items() if not link.unreachable]:
+            if others := [task for link, task in tasks.items() if not link.outage]:
                 await asyncio.wait(others, timeout=STRAGGLER_WAIT_S)
         finally:
             await _cancel(list(tasks.values()))
@@ -144,7 +143,7 @@ class RelayPool:
         """Return once one relay has obliged. Give up early if the rest are out of reach."""
         for _ in range(round(timeout_s / OUTAGE_WAIT_S)):
             await asyncio.wait([outcome], timeout=OUTAGE_WAIT_S)
-            hopeless = all(link.unreachable or link.url in refusals for link in self._links)
+            hopeless = all(link.outage or link.url in refusals for link in self._links)
             if outcome.done() or hopeless:
                 break
         if not (outcome.done() and outcome.result()):

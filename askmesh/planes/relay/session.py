@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from websockets.asyncio.client import ClientConnection
-from websockets.asyncio.connection import broadcast
+from websockets.protocol import State
 
 from askmesh.errors import Invalid, Unavailable
 from askmesh.planes.relay.subscription import Subscription
@@ -25,6 +25,7 @@ MAX_QUERIES = 3  # at once, since relays allow few subscriptions
 PAGE_EVENTS = 5000
 SHORT_PAGE_EVENTS = 20  # no relay cuts its answers this short
 MAX_PAGES = 2000
+_LOST = "error: the connection was lost"
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Session:
         keys: Keys,
         subscriptions: Mapping[str, Subscription],
     ) -> None:
-        self._url = url
+        self.url = url
         self._socket = socket
         self._keys = keys
         self._subscriptions = subscriptions
@@ -61,11 +62,14 @@ class Session:
         self._auth_id = ""
         self._auth_answered = asyncio.Event()
         self._auth_refusal: str | None = None
-        self._ended = False
+        self._unsent: list[bytes] = []
+        self.ended = False
 
     def write(self, frame: bytes) -> None:
-        # Unlike `send`, this needs no task. The outbox bounds what can pile up in the socket.
-        broadcast((self._socket,), frame, text=True)
+        """Frames of one turn of the loop share a system call. The outbox bounds how many."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(frame)
 
     async def read(
         self, on_ok: Callable[[str, bool, str], None], on_notice: Callable[[str], None]
@@ -77,18 +81,18 @@ class Session:
                 try:
                     self._handle(frames.decode(data), on_ok, on_notice)
                 except Invalid as error:
-                    log.info("dropped a frame from %s: %s", self._url, error)
+                    log.info("dropped a frame from %s: %s", self.url, error)
         finally:
-            self._ended = True
+            self.ended = True
             for request_id in list(self._requests):
-                self._on_closed(request_id, "error: the connection was lost")
+                self._on_closed(request_id, _LOST)
 
     def open(self, name: str, subscription: Subscription, filters: Sequence[Filter]) -> Request:
-        if self._ended:
-            raise Unavailable("error: the connection was lost")
         request = Request(f"{name}:{next(self._serials)}", subscription)
         self._requests[request.id] = request
         self.write(frames.encode("REQ", request.id, *filters))
+        if self.ended:
+            self._on_closed(request.id, _LOST)
         return request
 
     def close(self, request: Request) -> None:
@@ -106,15 +110,14 @@ class Session:
         if not request.answered.is_set():
             raise Unavailable("error: the relay does not answer subscriptions")
 
-    async def authenticate(self, reason: str) -> None:
-        """After a refusal for want of it. Raises `Unavailable` if the relay rejects the proof."""
+    async def overcome(self, reason: str) -> str | None:
+        """Authenticate if that is what a refusal asks for. Returns the reason that still stands."""
         if frames.prefix(reason) != "auth-required":
-            raise Unavailable(reason)
+            return reason
         if self._auth_refusal:
             self._prove_identity()
         await _wait(self._auth_answered, AUTH_WAIT_S)
-        if self._auth_refusal:
-            raise Unavailable(self._auth_refusal)
+        return self._auth_refusal
 
     async def query(self, subscription: Subscription) -> None:
         """Fetch all that is stored for the subscription's filters."""
@@ -130,6 +133,14 @@ class Session:
             alone = len(subscription.filters) == 1
             await self._page_back(subscription, each, first.oldest if alone else None)
 
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        protocol, transport = self._socket.protocol, self._socket.transport
+        if protocol.state is State.OPEN and not transport.is_closing():
+            for frame in unsent:
+                protocol.send_text(frame)
+            transport.write(b"".join(protocol.data_to_send()))
+
     async def _page_back(self, subscription: Subscription, each: Filter, until: int | None) -> None:
         for _ in range(MAX_PAGES):
             bounds = {"limit": PAGE_EVENTS} | ({} if until is None else {"until": until})
@@ -140,14 +151,15 @@ class Session:
             until = page.oldest if until is None else min(page.oldest, until - 1)
             if until < each.get("since", 0):
                 return
-        log.warning("stopped paging back on %s after %d pages", self._url, MAX_PAGES)
+        log.warning("stopped paging back on %s after %d pages", self.url, MAX_PAGES)
 
     async def _fetch(self, subscription: Subscription, filters: Sequence[Filter]) -> Request:
         async with self._queries:
             try:
                 return await self._fetch_once(subscription, filters)
             except Unavailable as error:
-                await self.authenticate(error.message)
+                if reason := await self.overcome(error.message):
+                    raise Unavailable(reason) from None
                 return await self._fetch_once(subscription, filters)
 
     async def _fetch_once(self, subscription: Subscription, filters: Sequence[Filter]) -> Request:
@@ -204,7 +216,7 @@ class Session:
 
     def _prove_identity(self) -> None:
         if self._challenge is not None:
-            proof = nip42.answer(self._keys, self._url, self._challenge, int(time.time()))
+            proof = nip42.answer(self._keys, self.url, self._challenge, int(time.time()))
             self._auth_id, self._auth_refusal = proof.id, None
             self._auth_answered.clear()
             self.write(frames.encode("AUTH", proof))
