@@ -66,6 +66,6 @@ def _check_whole(reply: Reply, task: LlmTask) -> None:
         return
     tokens = reply.usage.output_tokens
     if task.max_tokens is None or tokens < task.max_tokens:
-        raise JobFailed("model", f"the model's own limit cut its reply off after {tokens} tokens")
+        raise JobFailed("limit", f"the model's own limit cut its reply off after {tokens} tokens")
     if not reply.turn.content.strip():
         raise JobFailed("limit", f"max_tokens ({task.max_tokens}) ran out before any answer")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Set
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 from pydantic import JsonValue
@@ -30,12 +30,20 @@ _STOPS: dict[str, Stop] = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class _Encoded:
+    role: bytes
+    blocks: bytes
+    message: bytes
+    """The turn as a message of its own."""
+
+
 class Anthropic:
     route = "messages"
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
-        self._blocks = Memo(self._role_and_blocks)
+        self._encoded = Memo(self._encode)
         self._tools = Memo(_tool)
 
     def headers(self, key: str | None) -> dict[str, str]:
@@ -44,13 +52,15 @@ class Anthropic:
     def prompt(self, request: Request) -> bytes:
         system, messages = [], []
         # The API refuses empty blocks, and wants all of one step's results in one message.
-        turns = filter(itemgetter(1), self._blocks.each(request.turns))
-        for role, group in groupby(turns, itemgetter(0)):
-            blocks = b",".join(map(itemgetter(1), group))
+        turns = filter(attrgetter("blocks"), self._encoded.each(request.turns))
+        for role, group in groupby(turns, attrgetter("role")):
+            run = list(group)
             if role == b"system":
-                system.append(blocks)
+                system += [turn.blocks for turn in run]
+            elif len(run) == 1:
+                messages.append(run[0].message)
             else:
-                messages.append(b'{"role":"%b","content":[%b]}' % (role, blocks))
+                messages.append(_message(role, json_array(turn.blocks for turn in run)))
         prompt = b'"messages":' + json_array(messages)
         if system:
             prompt += b',"system":' + json_array(system)
@@ -75,7 +85,7 @@ class Anthropic:
     def draft(self) -> Draft:
         return _AnthropicDraft(self._settings.model, self._settings.starts_thinking)
 
-    def _role_and_blocks(self, turn: Turn) -> tuple[bytes, bytes]:
+    def _encode(self, turn: Turn) -> _Encoded:
         blocks = self._signed_thinking(turn)
         if turn.role == "tool":
             answered = _call_id(turn.call_id or "")
@@ -85,7 +95,11 @@ class Anthropic:
         for call in turn.calls:
             use = {"type": "tool_use", "id": _call_id(call.id), "name": call.name}
             blocks.append({**use, "input": arguments_of(call)})
-        return _ROLES[turn.role], to_json(blocks)[1:-1]
+        role, array = _ROLES[turn.role], to_json(blocks)
+        # Local servers hand a list of blocks to a chat template, which may print only strings.
+        is_text = [block["type"] for block in blocks] == ["text"]
+        content = to_json(turn.content) if is_text else array
+        return _Encoded(role, array[1:-1], _message(role, content))
 
     def _signed_thinking(self, turn: Turn) -> list[JsonObject]:
         """An echo may be a buyer's, so nothing but thinking is taken from it."""
@@ -94,6 +108,10 @@ class Anthropic:
                 objects = (block for block in blocks if isinstance(block, dict))
                 return [block for block in objects if block.get("type") in _THINKING]
         return []
+
+
+def _message(role: bytes, content: bytes) -> bytes:
+    return b'{"role":"%b","content":%b}' % (role, content)
 
 
 def _call_id(call_id: str) -> str:

@@ -21,13 +21,16 @@ class Fault(Exception):
         self.wait_s = wait_s
 
 
+def read_error(body: bytes) -> JsonValue:
+    try:
+        return _innermost(from_json(body))
+    except ValueError:
+        return body.decode(errors="replace")
+
+
 def refusal(status: int, body: bytes, wait_s: float) -> Fault:
     """The fault in an HTTP response that is not a success."""
-    error: JsonValue
-    try:
-        error = _innermost(from_json(body))
-    except ValueError:
-        error = body.decode(errors="replace")
+    error = read_error(body)
     message = f"HTTP {status}: {_words(error)}".removesuffix(": ")
     spent = isinstance(error, dict) and error.get("code") == "insufficient_quota"
     return Fault(message, passing=_passes(status) and not spent, status=status, wait_s=wait_s)

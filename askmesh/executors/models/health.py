@@ -19,6 +19,7 @@ Window = Annotated[int, Field(ge=0, le=10**9)] | None
 class Health:
     trouble: str | None = None
     context_tokens: int | None = None
+    is_llama_cpp: bool = False
 
 
 class _Meta(Lenient):
@@ -50,13 +51,15 @@ async def check(server: Server, model: str) -> Health:
         return Health()
     except Fault as fault:
         return Health(server.describe(fault) if _stops_calls(fault) else None)
-    for entry in entries:
-        if entry.id.lower() in (model.lower(), f"{model.lower()}:latest"):
-            return Health(context_tokens=entry.context_tokens)
-    if any(entry.owned_by in _EXACT_OWNERS for entry in entries):
+    spellings = (model.lower(), f"{model.lower()}:latest")
+    named = [entry for entry in entries if entry.id.lower() in spellings]
+    if not named and any(entry.owned_by in _EXACT_OWNERS for entry in entries):
         names = ", ".join(entry.id[:80] for entry in entries[:8])
         return Health(f"the server has no model {model}; it has {names}")
-    return Health(context_tokens=entries[0].context_tokens if len(entries) == 1 else None)
+    match named or entries:
+        case [entry]:
+            return Health(None, entry.context_tokens, entry.owned_by == "llamacpp")
+    return Health()
 
 
 def _stops_calls(fault: Fault) -> bool:

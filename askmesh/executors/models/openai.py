@@ -8,7 +8,7 @@ from pydantic import JsonValue
 from pydantic_core import to_json
 
 from askmesh.executors.models.base import Request
-from askmesh.executors.models.dialect import Lenient, TokenCount, arguments_of, json_array, is_json
+from askmesh.executors.models.dialect import Lenient, TokenCount, arguments_of, is_json, json_array
 from askmesh.executors.models.draft import CallDraft, Draft, Stop
 from askmesh.executors.models.faults import Fault, reported
 from askmesh.executors.models.memo import Memo
@@ -168,7 +168,7 @@ class _OpenAiDraft(Draft):
         if usage := chunk.usage:
             self.input_tokens = usage.prompt_tokens or self.input_tokens
             # Some providers count reasoning in the total alone.
-            unlisted = (usage.total_tokens or 0) - self.input_tokens if self.input_tokens else 0
+            unlisted = (usage.total_tokens or 0) - self.input_tokens if self.input_tokens > 0 else 0
             self.output_tokens = max(usage.completion_tokens or 0, unlisted, self.output_tokens)
         if chunk.choices:
             self._read_choice(chunk.choices[0])

@@ -76,7 +76,8 @@ class Models:
         while True:
             with suppress(TimeoutError):
                 wait_s = PROBE_BROKEN_S if model.trouble else PROBE_WORKING_S
-                await asyncio.wait_for(doubt.wait(), wait_s * factor)
+                async with asyncio.timeout(wait_s * factor):
+                    await doubt.wait()
             doubt.clear()
             before = model.offer, model.trouble is None
             await model.probe()

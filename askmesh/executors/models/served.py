@@ -51,6 +51,7 @@ class ServedModel:
             fuel_per_token=settings.fuel_per_token,
         )
         self._dialect: Dialect = (OpenAi if settings.api == "openai" else Anthropic)(settings)
+        self._schema_dialect = self._dialect
         self._server = Server(name, settings, self._dialect, purse)
         self._on_fault = on_fault
         self._refused: frozenset[str] = frozenset()
@@ -61,6 +62,9 @@ class ServedModel:
     async def probe(self) -> None:
         found = await health.check(self._server, self.settings.model)
         self.trouble = found.trouble
+        if found.is_llama_cpp and isinstance(self._schema_dialect, Anthropic):
+            # It enforces a schema on its OpenAI route alone, and elsewhere ignores it silently.
+            self._schema_dialect = OpenAi(self.settings)
         if found.context_tokens and not self.settings.context_tokens:
             self.offer = self.offer.model_copy(update={"context_tokens": found.context_tokens})
 
@@ -71,13 +75,15 @@ class ServedModel:
             turns = instruct(request.turns, schema_rule(request.output_schema))
             request = replace(request, turns=turns)
         price = self.offer.fuel_per_token
-        prompt = self._dialect.prompt(request)
+        constrained = request.output_schema is not None and not request.tools
+        dialect = self._schema_dialect if constrained else self._dialect
+        prompt = dialect.prompt(request)
         input_tokens = _estimate(len(prompt))
         wanted_tokens = self._output_limit(request, input_tokens)
         meter.require((input_tokens + min(wanted_tokens, MIN_OUTPUT_TOKENS)) * price)
         max_tokens = min(wanted_tokens, meter.remaining // price - input_tokens)
 
-        call = _Call(request, prompt, max_tokens, Teller(on_text), self._dialect.draft())
+        call = _Call(dialect, request, prompt, max_tokens, Teller(on_text), dialect.draft())
         try:
             with meter.reserve((input_tokens + max_tokens) * price):
                 turn = await self._persist(call)
@@ -111,7 +117,7 @@ class ServedModel:
             try:
                 turn = await self._attempt(call, controls)
             except Fault as fault:
-                call.draft = self._dialect.draft()
+                call.draft = call.dialect.draft()
                 if field := _refused_field(fault, controls.keys() - refused):
                     refused |= {field}
                     continue
@@ -127,7 +133,7 @@ class ServedModel:
                 return turn
 
     def _controls(self, call: "_Call", refused: frozenset[str]) -> dict[str, object]:
-        own = self._dialect.controls(call.request, call.max_tokens, refused)
+        own = call.dialect.controls(call.request, call.max_tokens, refused)
         sent = {name: value for name, value in own.items() if value is not None}
         controls = {**self.settings.options, **sent, "model": self.settings.model, "stream": True}
         return {name: value for name, value in controls.items() if name not in refused}
@@ -137,8 +143,9 @@ class ServedModel:
         # An answer under a schema may lose a code fence, so it is told only when whole.
         live = request.output_schema is None
         on_progress = partial(call.teller.notice, draft) if live else lambda: None
+        body = json_body(call.prompt, controls)
         try:
-            await self._server.exchange(json_body(call.prompt, controls), draft, on_progress)
+            await self._server.exchange(call.dialect.route, body, draft, on_progress)
         finally:
             call.teller.pause()
         turn = draft.turn()
@@ -154,6 +161,7 @@ class ServedModel:
 class _Call:
     """One request, over all of its attempts."""
 
+    dialect: Dialect
     request: Request
     prompt: bytes
     max_tokens: int

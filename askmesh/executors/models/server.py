@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import cache, partial
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -36,7 +37,7 @@ class Server:
         self._settings = settings
         self._key = _read_key(name, settings.key_env)
         self._headers = {"Content-Type": "application/json", **dialect.headers(self._key)}
-        self._url = self._route(dialect.route)
+        self._route = cache(partial(_route, URL(settings.url)))
         self._session: aiohttp.ClientSession | None = None
         self._till = None
         if settings.ecash_mint:
@@ -50,12 +51,14 @@ class Server:
         if self._session:
             await self._session.close()
 
-    async def exchange(self, body: bytes, draft: Draft, on_progress: Callable[[], None]) -> None:
+    async def exchange(
+        self, route: str, body: bytes, draft: Draft, on_progress: Callable[[], None]
+    ) -> None:
         """Post a request, and read the reply into the draft. Raises `Fault`."""
         token = await self._till.pay() if self._till else None
         settled = False
         try:
-            async with self._request("POST", self._url, body, token) as response:
+            async with self._request("POST", route, body, token) as response:
                 change = response.headers.get(ecash.HEADER)
                 settled = bool(change) or response.status == 200
                 if self._till and change:
@@ -71,7 +74,7 @@ class Server:
         try:
             async with (
                 asyncio.timeout(PROBE_TIMEOUT_S),
-                self._request("GET", self._route("models")) as response,
+                self._request("GET", "models") as response,
             ):
                 await _check_status(response)
                 return await _read_up_to(response, MAX_LISTING_BYTES)
@@ -90,26 +93,22 @@ class Server:
         return re.sub(r"cashu[AB][\w=+/-]+", "[token]", " ".join(words))[:MAX_MESSAGE_CHARS]
 
     async def _change(self, token: str) -> str | None:
-        async with self._request("POST", self._route("balance/refund"), b"", token) as response:
+        async with self._request("POST", "balance/refund", b"", token) as response:
             if response.status == 410:
                 return None
             await _check_status(response)
             return response.headers.get(ecash.HEADER)
 
-    def _route(self, path: str) -> URL:
-        base = URL(self._settings.url)
-        return (base / path).with_query(base.query)
-
     @asynccontextmanager
     async def _request(
-        self, method: str, url: URL, body: bytes | None = None, token: str | None = None
+        self, method: str, route: str, body: bytes | None = None, token: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         self._session = self._session or self._connect()
         headers = {ecash.HEADER: token} if token else None
         try:
             # A redirect would carry the key or the token to a host that nobody chose.
             async with self._session.request(
-                method, url, data=body, headers=headers, allow_redirects=False
+                method, self._route(route), data=body, headers=headers, allow_redirects=False
             ) as response:
                 yield response
         except aiohttp.SocketTimeoutError:
@@ -124,7 +123,8 @@ class Server:
 
     def _connect(self) -> aiohttp.ClientSession:
         # aiohttp's `trust_env` would look the proxy up in a thread on every request.
-        remote = self._url.scheme == "https" and not proxy_bypass(self._url.host or "")
+        url = URL(self._settings.url)
+        remote = url.scheme == "https" and not proxy_bypass(url.host or "")
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # the node's slots bound the calls
             headers=self._headers,
@@ -135,6 +135,10 @@ class Server:
             ),
             max_field_size=64 * KIB,  # change comes in a header
         )
+
+
+def _route(base: URL, path: str) -> URL:
+    return (base / path).with_query(base.query)
 
 
 def _read_key(name: str, variable: str | None) -> str | None:
@@ -198,4 +202,5 @@ async def _read_reply(
         chunk = await response.content.readany()
     if not response.content.at_eof():  # only a response that has ended frees its connection
         with suppress(TimeoutError, aiohttp.ClientError):
-            await asyncio.wait_for(response.content.readany(), LINGER_S)
+            async with asyncio.timeout(LINGER_S):
+                await response.content.readany()

@@ -2,7 +2,7 @@
 
 import codecs
 
-from askmesh.executors.models.faults import Fault
+from askmesh.executors.models.faults import read_error, reported
 from askmesh.limits import MIB
 
 MAX_STREAM_BYTES = 64 * MIB
@@ -53,5 +53,5 @@ class EventStream:
         self._data.clear()
         self._is_error = False
         if is_error and not (data.startswith(b"{") and b'"error"' in data):
-            raise Fault(data.decode(errors="replace") or "the stream reported an error")
+            raise reported(read_error(data) or "the stream reported an error")
         return data

@@ -1,0 +1,94 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from askmesh.errors import JobFailed
+from askmesh.executors.llm import LlmExecutor
+from askmesh.ports import Outcome
+from askmesh.protocol.chat import LlmTask
+from tests.support.asking import CALC, QUESTION, asking, meter
+from tests.support.model import Raw, Say, call, delta, sse
+
+
+class Run(SimpleNamespace):
+    """A job's context, and how the job ended."""
+
+    def __init__(self):
+        super().__init__(meter=meter(), outcome=Outcome(), events=[], error=None)
+
+    def emit(self, event):
+        self.events.append(event)
+
+    @property
+    def streamed(self):
+        return "".join(event.text for event in self.events if event.type == "output").encode()
+
+    async def first_event(self):
+        while not self.events:
+            await asyncio.sleep(0.01)
+
+    async def __call__(self, script, **fields):
+        async with asking(script) as ask:
+            try:
+                await LlmExecutor(ask.models).run(LlmTask(turns=(QUESTION,), **fields), self)
+            except JobFailed as failure:
+                self.error = failure.code
+        assert self.streamed == self.outcome.output
+
+
+@pytest.fixture
+def run():
+    return Run()
+
+
+async def test_a_long_reply_is_streamed_whole_for_a_step_and_its_tokens(run):
+    await run([Say("é" * 5000, reasoning="Hm.")])
+    assert (run.error, run.outcome.output.decode(), run.meter.used) == (None, "é" * 5000, 515)
+    assert (run.outcome.profile, run.outcome.usage.output_tokens) == ("scripted", 5)
+    assert [event.type for event in run.events] == ["reasoning", "output", "output", "output"]
+
+
+async def test_tool_calls_are_passed_through(run):
+    await run([call("calc", expression="6*7")], tools=(CALC,), output_schema={"type": "integer"})
+    assert (run.error, run.outcome.reply.turn.calls[0].name) == (None, "calc")
+
+
+@pytest.mark.parametrize(
+    ("retry", "error", "output"), [("It is 42", None, b"It is 42"), ("42", "model", b"It is")]
+)
+async def test_a_retry_may_only_continue_what_was_streamed(run, retry, error, output):
+    await run([Raw([sse(delta(content="It is")), run.first_event], hang_up=True), retry])
+    assert (run.error, run.outcome.output) == (error, output)
+
+
+@pytest.mark.parametrize(
+    ("say", "max_tokens", "error"),
+    [
+        (Say("It", cut=True), 5, None),
+        (Say("It", cut=True, usage=None), 5, None),
+        (Say("It", cut=True), None, "limit"),
+        (Say("It", cut=True), 1000, "limit"),
+        (Say(reasoning="Hm", cut=True), 5, "limit"),
+    ],
+)
+async def test_only_the_tasks_own_limit_may_cut_a_reply(run, say, max_tokens, error):
+    await run([say], max_tokens=max_tokens)
+    assert run.error == error
+
+
+@pytest.mark.parametrize(
+    ("answer", "error"),
+    [("42", None), ("```json\n42\n```", None), ('"x"', "schema"), ("x", "schema")],
+)
+async def test_the_answer_is_held_to_its_schema(run, answer, error):
+    await run([answer], output_schema={"type": "integer"})
+    assert run.error == error
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"), [({"output_schema": {"type": 3}}, "schema"), ({"model": "other"}, "model")]
+)
+async def test_a_task_that_cannot_run_burns_no_fuel(run, fields, error):
+    await run(["never"], **fields)
+    assert (run.error, run.meter.used) == (error, 0)
