@@ -1,1 +1,31 @@
-"""A peer-to-peer compute mesh."""
+"""A peer-to-peer compute mesh for WASM programs and agents."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from askmesh.client.blocking import BlockingClient
+    from askmesh.client.client import Client
+    from askmesh.client.handle import Handle
+    from askmesh.errors import AskmeshError, UsageError
+    from askmesh.protocol.results import Result
+    from askmesh.testnet import Testnet
+
+__all__ = ["AskmeshError", "BlockingClient", "Client", "Handle", "Result", "Testnet", "UsageError"]
+
+# Loaded on first use, since a sandbox worker imports this package too.
+_MODULES = {
+    "AskmeshError": "errors",
+    "BlockingClient": "client.blocking",
+    "Client": "client.client",
+    "Handle": "client.handle",
+    "Result": "protocol.results",
+    "Testnet": "testnet",
+    "UsageError": "errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'askmesh' has no attribute {name!r}")
+    return getattr(import_module(f"askmesh.{_MODULES[name]}"), name)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from askmesh.protocol.chat import Usage
 from askmesh.protocol.reports import Flag, Status
+from askmesh.protocol.results import Result
 from askmesh.protocol.wire import Count, ExecutorName, Fuel, Hex32, JobId, Msat, Name, Wire
 
 MAX_EVENT_CHARS = 2000
@@ -51,3 +52,22 @@ class RunEvent(Wire):
     child: Branch | None = None
     seller: Hex32 | None = None
     usage: Usage | None = None
+
+
+def branch_of(result: Result, parent: str) -> Branch:
+    return Branch(
+        id=result.id,
+        parent=parent,
+        executor=result.executor,
+        status=result.status,
+        seller=result.seller,
+        fuel_used=result.fuel_used,
+        cost_msat=result.cost_msat,
+        output_sha256=result.output_sha256,
+    )
+
+
+def branches_of(result: Result, parent: str | None = None) -> list[Branch]:
+    """A whole tree, parents first. The runs that checked a job count as its children."""
+    below = (branches_of(child, result.id) for child in (*result.children, *result.checks))
+    return [branch_of(result, parent or result.id), *(one for some in below for one in some)]

@@ -22,6 +22,10 @@ class Result:
     """The job's own."""
     cost_msat: int = 0
     """With that of its children and checks."""
+    fees_msat: int = 0
+    """The part of the cost that went on paying for children in ecash."""
+    paid_msat: int | None = None
+    """What left this home's wallet, with the mint's rounding and fees. None on a tab."""
     trace: tuple[Step, ...] = ()
     children: tuple["Result", ...] = ()
     checks: tuple["Result", ...] = ()
@@ -62,6 +66,8 @@ class Result:
             "output_sha256": self.output_sha256,
             "fuel_used": self.fuel_used,
             "cost_msat": self.cost_msat,
+            "fees_msat": self.fees_msat,
+            "paid_msat": self.paid_msat,
             "stderr": self.stderr.decode(errors="replace"),
             "exit_code": self.exit_code,
             "files": {path: sha256(data) for path, data in self.files.items()},

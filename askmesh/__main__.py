@@ -1,0 +1,5 @@
+"""`python -m askmesh`."""
+
+from askmesh.cli.main import main
+
+main()

@@ -1,0 +1,49 @@
+"""One total budget over many jobs that run at once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from askmesh.errors import AskmeshError, UsageError
+from askmesh.protocol.results import Result
+
+
+class Spent(AskmeshError):
+    """Nothing is left of a total budget."""
+
+
+class Allowance:
+    def __init__(self, total_msat: int) -> None:
+        self.total_msat = total_msat
+        self.spent_msat = 0
+        self._reserved_msat = 0
+        self._returned = asyncio.Event()
+
+    @property
+    def left_msat(self) -> int:
+        return self.total_msat - self.spent_msat
+
+    async def spend(self, wanted_msat: int, job: Callable[[int], Awaitable[Result]]) -> Result:
+        """Run `job(budget_msat)` on what is wanted, or on all that is left if that is less.
+
+        It waits while other jobs hold what it needs. A job that is interrupted counts in full,
+        since its cost is then unknown: to cancel one, cancel its handle and return its result.
+        """
+        while self._reserved_msat and self.left_msat - self._reserved_msat < wanted_msat:
+            self._returned.clear()
+            await self._returned.wait()
+        budget_msat = min(wanted_msat, self.left_msat)
+        if budget_msat <= 0 < wanted_msat:
+            raise Spent(f"the total budget of {self.total_msat:,} msat is spent")
+        self._reserved_msat += budget_msat
+        cost_msat = budget_msat
+        try:
+            result = await job(budget_msat)
+            cost_msat = result.cost_msat if result.paid_msat is None else result.paid_msat
+            return result
+        except UsageError:
+            cost_msat = 0  # a wrong call publishes no ask
+            raise
+        finally:
+            self._reserved_msat -= budget_msat
+            self.spent_msat += cost_msat
+            self._returned.set()

@@ -1,0 +1,151 @@
+"""`run`, `agent` and `llm`: the commands that publish an ask."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from askmesh.cli.endings import Saving, see_through
+from askmesh.cli.options import Asking, grouped, parse_bytes
+from askmesh.cli.terminal import command
+from askmesh.client.client import Client
+from askmesh.client.tasks import AgentOptions, LlmOptions, RunOptions
+from askmesh.errors import UsageError
+from askmesh.limits import DEFAULT_MEMORY_BYTES, DEFAULT_STEPS, MAX_TEXT_CHARS
+
+app = typer.Typer()
+
+FileOption = Annotated[
+    list[Path] | None, typer.Option("--file", help="A file or folder for the job. Repeatable.")
+]
+ModelOption = Annotated[
+    str | None, typer.Option(help="A model, by a node's or its provider's name.")
+]
+SchemaOption = Annotated[Path | None, typer.Option(help="A JSON Schema that the answer must meet.")]
+
+
+@dataclass(frozen=True)
+class Sandboxing:
+    file: FileOption = None
+    env: Annotated[list[str] | None, typer.Option(help="NAME=VALUE. Repeatable.")] = None
+    seed: Annotated[int, typer.Option(help="Changes the program's random bytes.")] = 0
+    memory: Annotated[
+        int,
+        typer.Option(
+            help="Its memory, such as 2G.", parser=parse_bytes, metavar="SIZE", show_default="1G"
+        ),
+    ] = DEFAULT_MEMORY_BYTES
+
+    def options(self, asking: Asking, args: list[str]) -> RunOptions:
+        if wrong := [pair for pair in self.env or () if "=" not in pair]:
+            raise UsageError(f"--env takes NAME=VALUE, not {wrong[0]!r}")
+        env = dict(pair.split("=", 1) for pair in self.env or ())
+        return {
+            **asking.terms,
+            "files": self.file or (),
+            "args": args,
+            "env": env,
+            "seed": self.seed,
+            "memory_bytes": self.memory,
+        }
+
+
+@app.command()
+@grouped
+@command
+async def run(
+    program: Annotated[Path, typer.Argument(help="A .wasm, .wat or .py file.")],
+    sandboxing: Sandboxing,
+    saving: Saving,
+    asking: Asking,
+    args: Annotated[list[str] | None, typer.Argument(help="Its arguments, after --.")] = None,
+    input: Annotated[Path | None, typer.Option(help="Its standard input; - for ours.")] = None,
+) -> None:
+    """Run a WASM program or a Python script on the mesh."""
+    data = sys.stdin.buffer if input == Path("-") else input or b""
+    async with Client() as client:
+        handle = await client.submit_run(program, data, **sandboxing.options(asking, args or []))
+        await see_through(
+            client, handle, detach=asking.detach, as_json=asking.as_json, saving=saving
+        )
+
+
+@app.command()
+@grouped
+@command
+async def agent(
+    task: Annotated[str, typer.Argument(help="What to do; - reads it from standard input.")],
+    asking: Asking,
+    file: FileOption = None,
+    depth: Annotated[int, typer.Option(help="How many levels of child asks it may buy.")] = 0,
+    max_steps: Annotated[int, typer.Option(help="It fails after this many.")] = DEFAULT_STEPS,
+    tools: Annotated[
+        list[str] | None, typer.Option(help="The tools that it may use, with *. Repeatable.")
+    ] = None,
+    model: ModelOption = None,
+    schema: SchemaOption = None,
+    plan: Annotated[
+        Path | None, typer.Option(help="Tool calls to make, in place of a model.")
+    ] = None,
+    profile: Annotated[str | None, typer.Option(help="One of the node's profiles.")] = None,
+    context: Annotated[str, typer.Option(help="Background for the task.")] = "",
+    conversation: Annotated[str | None, typer.Option(help="A name to keep history under.")] = None,
+    goal: Annotated[Path | None, typer.Option(help="Criteria that the answer must meet.")] = None,
+    on_flag: Annotated[
+        Literal["record", "ask", "halt"] | None, typer.Option(help="What a flagged step does.")
+    ] = None,
+) -> None:
+    """Give a task to an agent on the mesh."""
+    options: AgentOptions = {
+        **asking.terms,
+        "files": file or (),
+        "depth": depth,
+        "max_steps": max_steps,
+        "tools": [part.strip() for one in tools for part in one.split(",") if part.strip()]
+        if tools
+        else None,
+        "model": model,
+        "schema": schema,
+        "plan": plan,
+        "profile": profile,
+        "context": context,
+        "conversation": conversation,
+        "goal": goal,
+        "on_flag": on_flag,
+    }
+    async with Client() as client:
+        handle = await client.submit_agent(_text(task), **options)
+        await see_through(client, handle, detach=asking.detach, as_json=asking.as_json)
+
+
+@app.command()
+@grouped
+@command
+async def llm(
+    prompt: Annotated[str, typer.Argument(help="The prompt; - reads it from standard input.")],
+    asking: Asking,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    model: ModelOption = None,
+    schema: SchemaOption = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
+    temperature: float | None = None,
+) -> None:
+    """Make one model call on the mesh, and stream the answer."""
+    options: LlmOptions = {
+        **asking.terms,
+        "system": system,
+        "tools": (),
+        "model": model,
+        "schema": schema,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+    }
+    async with Client() as client:
+        handle = await client.submit_llm(_text(prompt), **options)
+        await see_through(client, handle, detach=asking.detach, as_json=asking.as_json)
+
+
+def _text(argument: str) -> str:
+    return sys.stdin.read(MAX_TEXT_CHARS + 1) if argument == "-" else argument

@@ -1,0 +1,96 @@
+"""`jobs`, `get`, `watch`, `tree` and `cancel`: the jobs that a home has bought."""
+
+import dataclasses
+import time
+from typing import Annotated
+
+import typer
+
+from askmesh.cli.drawing import tree_lines
+from askmesh.cli.endings import Saving, deliver, summary
+from askmesh.cli.options import grouped
+from askmesh.cli.terminal import AsJson, command, say, show, show_json, show_table
+from askmesh.client.client import Client
+from askmesh.protocol.progress import branches_of
+
+app = typer.Typer()
+
+JobArgument = Annotated[str, typer.Argument(metavar="ID", help="A job's id, or the start of it.")]
+
+
+@app.command()
+@command
+async def jobs(
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List this home's jobs, newest first."""
+    async with Client() as client:
+        await client.catch_up()
+        found = client.jobs(limit)
+        if as_json:
+            show_json([dataclasses.asdict(job) for job in found])
+        elif not found:
+            say("No jobs yet. `askmesh run`, `agent` or `llm` starts one.")
+        else:
+            rows = (
+                (
+                    job.id[:8],
+                    time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created_at)),
+                    job.executor,
+                    job.status,
+                    client.name(job.seller) if job.seller else "-",
+                    job.cost_msat,
+                    job.label,
+                )
+                for job in found
+            )
+            show_table(("ID", "STARTED", "KIND", "STATUS", "NODE", "MSAT", "JOB"), rows)
+
+
+@app.command()
+@grouped
+@command
+async def get(job: JobArgument, saving: Saving, as_json: AsJson = False) -> None:
+    """Wait for a job's ending, and print its result."""
+    async with Client() as client:
+        await deliver(client, client.attach(job), as_json=as_json, saving=saving)
+
+
+@app.command()
+@command
+async def watch(job: JobArgument, as_json: AsJson = False) -> None:
+    """Follow a job's events from its start. With --json, one event a line."""
+    async with Client() as client:
+        handle = client.attach(job)
+        if not as_json:
+            await deliver(client, handle, as_json=False, saving=Saving(), replay=True)
+            return
+        async for event in handle.watch():
+            show_json(event.model_dump(mode="json", exclude_none=True), indent=None)
+        if (await handle.result()).status != "completed":
+            raise typer.Exit(1)
+
+
+@app.command()
+@command
+async def tree(job: JobArgument, as_json: AsJson = False) -> None:
+    """Draw a job and its children, with node, fuel, cost and hash."""
+    async with Client() as client:
+        handle = client.attach(job)
+        await client.catch_up(handle.id)
+        if branches := handle.running_tree():
+            value: object = [branch.model_dump() for branch in branches]
+        else:
+            result = await handle.result()
+            branches, value = branches_of(result), result.to_json() if as_json else None
+        show_json(value) if as_json else show("\n".join(tree_lines(branches, client.name)))
+
+
+@app.command()
+@command
+async def cancel(job: JobArgument, as_json: AsJson = False) -> None:
+    """Stop a job and all its children. What they have burnt is paid for."""
+    async with Client() as client:
+        result = await client.attach(job).cancel()
+        show_json(result.to_json()) if as_json else say(summary(client, result))

@@ -1,0 +1,236 @@
+"""`init`, `invite`, `join`, `peers` and `key`: who is in a mesh."""
+
+import ipaddress
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from askmesh import membership
+from askmesh.cli.options import parse_seconds
+from askmesh.cli.terminal import AsJson, command, say, show, show_json, show_table
+from askmesh.client.client import Client
+from askmesh.client.inputs import readable
+from askmesh.errors import Unavailable, UsageError
+from askmesh.home import Home, read_secret
+from askmesh.limits import DAY_S
+from askmesh.protocol.nip19 import encode_key
+from askmesh.protocol.offers import Offer
+from askmesh.settings.mesh import http_url, listen_address, relay_url
+
+app = typer.Typer()
+peers_app = typer.Typer()
+key_app = typer.Typer(help="Show, export or import this home's identity.", no_args_is_help=True)
+app.add_typer(peers_app, name="peers")
+app.add_typer(key_app, name="key")
+
+NameOption = Annotated[
+    str | None, typer.Option(help="This member's name.", show_default="the host's")
+]
+Who = Annotated[str, typer.Argument(metavar="KEY", help="A name, an npub or a hex key.")]
+
+
+@app.command()
+@command
+async def init(
+    hub: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where this home's node serves the hub.")
+    ] = None,
+    relay: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A relay. Repeatable.")
+    ] = None,
+    blossom: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A blob server. Repeatable.")
+    ] = None,
+    name: NameOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Found a mesh, on a hub of its own or on servers that exist."""
+    try:
+        listen = listen_address(hub) if hub else None
+        own = [_advertised(listen)] if listen else []
+        relays = [relay_url(url) for url in [*own, *(relay or ())]]
+        servers = [http_url(url) for url in [*own, *(blossom or ())]]
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if not relays:
+        raise UsageError("a mesh needs a relay", "Give --hub HOST:PORT, or --relay and --blossom.")
+    home = Home()
+    await membership.found(home, name, relays, servers, listen)
+    if as_json:
+        show_json({"pubkey": home.keys.public, "relays": relays, "blossom": servers})
+    say(f"Founded a mesh on {', '.join(relays)}. Its settings are in {home.config}.")
+    if not servers:
+        say("With no --blossom server, a job and its result must each fit in 16 KiB.")
+    say("Next: askmesh node, and while that runs, askmesh invite")
+
+
+@app.command()
+@command
+async def invite(
+    expires: Annotated[
+        float, typer.Option(parser=parse_seconds, metavar="TIME", help="How long it is good for.")
+    ] = DAY_S,
+    as_json: AsJson = False,
+) -> None:
+    """Print a ticket with which one machine can join."""
+    async with Client() as client:
+        ticket = membership.invite(
+            client.trader.desk.members, client.session.settings.mesh, expires
+        )
+        await _announce(client)
+    show_json({"ticket": str(ticket), "expires_at": ticket.expires_at}) if as_json else show(
+        str(ticket)
+    )
+    say("Next, on the other machine, while `askmesh node` runs here: askmesh join TICKET")
+
+
+@app.command()
+@command
+async def join(ticket: str, name: NameOption = None, as_json: AsJson = False) -> None:
+    """Join a mesh with a ticket from its founder."""
+    home = Home()
+    roster = await membership.join(home, ticket, name)
+    joined_as = roster.members[home.keys.public]
+    if as_json:
+        show_json({"pubkey": home.keys.public, "name": joined_as})
+    say(f"Joined as {joined_as}, one of {len(roster.members)} members.")
+    say("Next: askmesh node to lend this machine, or askmesh run PROGRAM to use the others")
+
+
+@peers_app.callback(invoke_without_command=True)
+@command
+async def peers(context: typer.Context, as_json: AsJson = False) -> None:
+    """List the mesh's members, and what each offers now."""
+    if context.invoked_subcommand:
+        return
+    async with Client() as client:
+        offers = {key: listing.offer for key, listing in (await client.nodes()).items()}
+        members, directory = client.trader.desk.members, client.trader.sellers.directory
+        blocked = {
+            key: record.blocked for key, record in directory.records.items() if record.blocked
+        }
+        keys = list(dict.fromkeys([*members.roster.members, *blocked]))
+        if as_json:
+            show_json(
+                [
+                    {
+                        "name": client.name(key),
+                        "pubkey": key,
+                        "founder": key == members.founder,
+                        "online": key in offers,
+                        "blocked": blocked.get(key),
+                        "offer": offers[key].model_dump() if key in offers else None,
+                    }
+                    for key in keys
+                ]
+            )
+            return
+        notes = {key: f"blocked: {reason}" for key, reason in blocked.items()}
+        rows = (
+            (client.name(key), key[:12], notes.get(key) or _offered(offers.get(key)))
+            for key in keys
+        )
+        show_table(("NAME", "KEY", "OFFERS"), rows)
+
+
+@peers_app.command()
+@command
+async def remove(who: Who) -> None:
+    """Remove a member, at once."""
+    async with Client() as client:
+        members = client.trader.desk.members
+        members.remove(members.resolve(who))
+        await _announce(client)
+    say(f"Removed {who}. Next: askmesh peers")
+
+
+@peers_app.command()
+@command
+async def evidence(who: Who) -> None:
+    """Print the signed receipt for which a seller was blocked."""
+    async with Client() as client:
+        proof = client.trader.sellers.evidence.get(_known(client, who))
+    if proof is None:
+        raise UsageError(f"no receipt is kept against {who}")
+    show_json(proof.model_dump(mode="json"))
+
+
+@peers_app.command()
+@command
+async def unblock(who: Who) -> None:
+    """Hire a blocked seller again."""
+    async with Client() as client:
+        client.trader.sellers.unblock(_known(client, who))
+        await client.trader.desk.store.saved()
+
+
+@key_app.command("show")
+def show_key(as_json: AsJson = False) -> None:
+    """Print the public key."""
+    key = Home().keys.public
+    npub = encode_key(bytes.fromhex(key), "npub")
+    show_json({"pubkey": key, "npub": npub}) if as_json else show(npub)
+
+
+@key_app.command("export")
+def export_key() -> None:
+    """Print the secret key as an nsec. Whoever has it is this member."""
+    show(encode_key(Home().keys.secret, "nsec"))
+
+
+@key_app.command("import")
+def import_key(
+    file: Annotated[
+        Path | None, typer.Argument(help="A file with the nsec.", show_default="ask")
+    ] = None,
+) -> None:
+    """Give a new home an identity that exists."""
+    if file and file != Path("-"):
+        with readable():
+            text = file.read_text("utf-8-sig", "replace")
+    else:
+        text = (
+            typer.prompt("nsec", hide_input=True, err=True)
+            if sys.stdin.isatty()
+            else sys.stdin.read()
+        )
+    Home().create(read_secret(text, str(file or "the input")))
+    say("Imported. Next: askmesh init, or askmesh join TICKET")
+
+
+def _advertised(listen: str) -> str:
+    """Others cannot dial 0.0.0.0, so they get the host's name."""
+    url = urlsplit(f"//{listen}")
+    if not url.port:
+        raise ValueError("the hub needs a fixed port, such as 7447")
+    with suppress(ValueError):
+        if ipaddress.ip_address(url.hostname or "").is_unspecified:
+            return f"ws://{socket.gethostname()}:{url.port}"
+    return f"ws://{listen}"
+
+
+async def _announce(client: Client) -> None:
+    desk = client.trader.desk
+    try:
+        if desk.members.event:
+            await desk.relay.publish(desk.members.event)
+    except Unavailable as error:
+        say(f"Saved, but no relay has the new roster yet ({error}). `askmesh node` here sends it.")
+
+
+def _known(client: Client, who: str) -> str:
+    strangers = [key for key in client.trader.sellers.directory.records if key.startswith(who)]
+    return strangers[0] if len(strangers) == 1 else client.trader.desk.members.resolve(who)
+
+
+def _offered(offer: Offer | None) -> str:
+    if offer is None:
+        return "-"
+    kinds = [kind for kind in offer.rates if kind != "llm" or offer.models]
+    what = ", ".join([*kinds, *offer.runtimes, *(model.model for model in offer.models)])
+    return f"{offer.slots} slots: {what}"

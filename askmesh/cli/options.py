@@ -1,0 +1,146 @@
+"""Amounts as people type them, and the options of every command that publishes an ask."""
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+import typer
+
+from askmesh.cli.terminal import AsJson
+from askmesh.client.terms import Terms
+from askmesh.limits import DAY_S, DEFAULT_TIMEOUT_S, KIB, MIB
+
+_AMOUNT = re.compile(
+    r"([0-9]{1,3}(?:[,_ ][0-9]{3})+|[0-9]{1,20})?(\.[0-9]+)?(e[0-9]{1,2})?\s*([a-z]*)"
+)
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_MONEY = _MULTIPLES | {"msat": 1, "msats": 1, "sat": 1000, "sats": 1000}
+_TIME = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": DAY_S}
+_SIZES = {"": 1, "b": 1} | {
+    letter + suffix: size
+    for letter, size in (("k", KIB), ("m", MIB), ("g", KIB * MIB))
+    for suffix in ("", "b", "ib")
+}
+
+
+def _amount(text: str, units: Mapping[str, int], example: str) -> Decimal:
+    match = _AMOUNT.fullmatch(str(text).strip().lower())
+    if not match or not (match[1] or match[2]) or match[4] not in units:
+        raise typer.BadParameter(f"{text!r} is not an amount such as {example}")
+    digits = re.sub("[,_ ]", "", match[1] or "0")
+    return Decimal(digits + (match[2] or "") + (match[3] or "")) * units[match[4]]
+
+
+def _whole(text: str, units: Mapping[str, int], example: str) -> int:
+    amount = _amount(text, units, example)
+    if amount != int(amount):
+        raise typer.BadParameter(f"{text!r} is not a whole amount, such as {example}")
+    return int(amount)
+
+
+def parse_msat(text: str) -> int:
+    return _whole(text, _MONEY, "50000 (msat) or 50sat")
+
+
+def parse_fuel(text: str) -> int:
+    return _whole(text, _MULTIPLES, "500k or 2G")
+
+
+def parse_seconds(text: str) -> float:
+    return float(_amount(text, _TIME, "90, 10m or 2h"))
+
+
+def parse_bytes(text: str) -> int:
+    return int(_amount(text, _SIZES, "256M or 2G"))
+
+
+def _parse_verify(text: str) -> str:
+    mode, _, rate = text.strip().lower().partition(":")
+    if mode in ("none", "dual") and not rate:
+        return mode
+    share = _amount(rate.removesuffix("%"), {"": 1}, "0.1") if mode == "sample" else Decimal(2)
+    share /= 100 if rate.endswith("%") else 1
+    if share > 1:
+        raise typer.BadParameter("it is none, dual, or sample:RATE with a rate from 0 to 1")
+    return f"sample:{share:.6f}"
+
+
+def _option(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Terms", **more)
+
+
+@dataclass(frozen=True)
+class Asking:
+    budget: Annotated[
+        int | None,
+        _option(
+            "For the whole tree: msat, or as 50sat.",
+            parser=parse_msat,
+            metavar="AMOUNT",
+            show_default="1,000,000 on a tab",
+        ),
+    ] = None
+    fuel: Annotated[
+        int | None,
+        _option("Cap on the job's own fuel, such as 2G.", parser=parse_fuel, metavar="N"),
+    ] = None
+    timeout: Annotated[
+        float, _option("Seconds, or as 10m.", parser=parse_seconds, metavar="TIME")
+    ] = DEFAULT_TIMEOUT_S
+    to: Annotated[str | None, _option("One seller, by name, npub or key.", metavar="KEY")] = None
+    verify: Annotated[
+        str, _option("none, dual or sample:RATE, for WASM.", parser=_parse_verify, metavar="MODE")
+    ] = "none"
+    key: Annotated[str | None, _option("The same key and job give the earlier result.")] = None
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Print the id once a seller accepts, and leave.")
+    ] = False
+    open: Annotated[bool, typer.Option("--open", help="Allow sellers outside the mesh.")] = False
+    pay: Annotated[Literal["tab", "cashu"], _option("On a tab, or in ecash.")] = "tab"
+    public: Annotated[bool, typer.Option("--public", help="Publish the result in the clear.")] = (
+        False
+    )
+    as_json: AsJson = False
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(
+            budget_msat=self.budget,
+            fuel=self.fuel,
+            timeout_s=self.timeout,
+            to=self.to,
+            verify=self.verify,
+            key=self.key,
+            open=self.open,
+            pay=self.pay,
+            public=self.public,
+        )
+
+
+def grouped(function: Callable[..., None]) -> Callable[..., None]:
+    """Spread each dataclass parameter of a command into its fields, since Typer has no groups."""
+    declared = inspect.signature(function).parameters.values()
+    groups: dict[str, Any] = {
+        one.name: one.annotation for one in declared if dataclasses.is_dataclass(one.annotation)
+    }
+    spread = [one for one in declared if one.name not in groups]
+    spread += [
+        one for kind in groups.values() for one in inspect.signature(kind).parameters.values()
+    ]
+
+    @functools.wraps(function)
+    def run(**values: Any) -> None:
+        for name, kind in groups.items():
+            fields = inspect.signature(kind).parameters
+            values[name] = kind(**{field: values.pop(field) for field in fields})
+        function(**values)
+
+    keywords = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in spread]
+    run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    run.__annotations__ = {one.name: one.annotation for one in spread}
+    return run

@@ -1,0 +1,65 @@
+"""`receipt` and `verify`: a job's proof, for anyone to check."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from askmesh.cli.drawing import tree_lines
+from askmesh.cli.jobs import JobArgument
+from askmesh.cli.terminal import AsJson, command, show, show_json
+from askmesh.client.client import Client
+from askmesh.client.inputs import readable
+from askmesh.errors import Invalid
+from askmesh.limits import MAX_BODY_BYTES
+from askmesh.protocol.bundles import Bundle, Contents, check_bundle
+from askmesh.protocol.progress import branches_of
+
+app = typer.Typer()
+
+MAX_BUNDLE_BYTES = 2 * MAX_BODY_BYTES
+
+
+@app.command()
+@command
+async def receipt(job: JobArgument, as_json: AsJson = True) -> None:
+    """Print a job's receipt bundle. It shows the job's input and output to whoever gets it."""
+    async with Client() as client:
+        show_json((await client.attach(job).bundle()).model_dump(mode="json"))
+
+
+@app.command()
+@command
+async def verify(
+    file: Annotated[Path, typer.Argument(help="A bundle from `receipt`; - for standard input.")],
+    as_json: AsJson = False,
+) -> None:
+    """Check every signature, hash, depth and sum in a bundle. It needs no home and no network."""
+    try:
+        contents = await check_bundle(_read(file))
+    except Invalid as error:
+        if as_json:
+            show_json({"valid": False, "error": error.message})
+        raise Invalid(f"the bundle is not valid: {error}") from None
+    if as_json:
+        show_json({"valid": True, "jobs": len(contents.deals), "result": contents.result.to_json()})
+    else:
+        show("\n".join(tree_lines(branches_of(contents.result), lambda key: key[:8])))
+        show(verdict(contents))
+
+
+def verdict(contents: Contents) -> str:
+    return f"Verified {len(contents.deals)} receipt(s): every signature, hash, depth and sum holds."
+
+
+def _read(file: Path) -> Bundle:
+    with readable():
+        if file != Path("-") and file.stat().st_size > MAX_BUNDLE_BYTES:
+            raise Invalid(f"it is over {MAX_BUNDLE_BYTES} bytes")
+        data = sys.stdin.buffer.read() if file == Path("-") else file.read_bytes()
+    try:
+        return Bundle.decode(data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError:
+        raise Invalid("it is not JSON") from None

@@ -1,0 +1,126 @@
+"""`node`, `hub` and `testnet`: the commands that run until they are stopped."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from askmesh.cli.terminal import AsJson, command, say, show_json
+from askmesh.errors import UsageError
+from askmesh.home import Home
+from askmesh.settings.mesh import listen_address
+
+app = typer.Typer()
+
+ConfigOption = Annotated[Path | None, typer.Option(help="Settings to merge into every node's.")]
+Tethered = Annotated[bool, typer.Option("--tethered", hidden=True, help="Exit when stdin closes.")]
+
+
+class Stop:
+    """Counts the requests to stop: a first to be gentle about, and a second not to."""
+
+    def __init__(self, *, tethered: bool = False) -> None:
+        self.asked, self.insisted = asyncio.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._ask)
+        if tethered:
+            loop.add_reader(sys.stdin.fileno(), self._on_cut)
+
+    def _ask(self) -> None:
+        (self.insisted if self.asked.is_set() else self.asked).set()
+
+    def _on_cut(self) -> None:
+        asyncio.get_running_loop().remove_reader(sys.stdin.fileno())
+        self.asked.set()
+        self.insisted.set()
+
+
+async def unless(stop: asyncio.Event, work: Awaitable[object]) -> bool:
+    """Do the work, unless told to stop first. Says whether it was done."""
+    working, stopping = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
+    await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    if working.cancel():
+        await asyncio.wait([working])
+        return False
+    working.result()
+    return True
+
+
+@app.command()
+@command
+async def node(as_json: AsJson = False, tethered: Tethered = False) -> None:
+    """Lend this machine to the mesh. Ctrl-C or SIGTERM lets running jobs finish first."""
+    from askmesh.node.daemon import run_node
+
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True
+    )
+    stop, home = Stop(tethered=tethered), Home()
+    async with run_node(home) as running:
+        if await unless(stop.asked, running.listed()):
+            if as_json:
+                show_json({"name": running.name, "pubkey": home.keys.public}, indent=None)
+            say(f"{running.name} is taking work. Next, from any member: askmesh run PROGRAM")
+        await stop.asked.wait()
+        if running.selling.works and not stop.insisted.is_set():
+            say(f"Finishing {len(running.selling.works)} job(s). Ctrl-C again puts them off.")
+        await unless(stop.insisted, running.drain())
+
+
+@app.command()
+@command
+async def hub(
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", show_default="hub.listen")
+    ] = None,
+    as_json: AsJson = False,
+    tethered: Tethered = False,
+) -> None:
+    """Serve the mesh's relay and blobs, and run no jobs."""
+    from askmesh.node.hosting import run_hub
+
+    try:
+        address = listen_address(listen) if listen else None
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    stop = Stop(tethered=tethered)
+    async with run_hub(Home(), address) as serving:
+        if as_json:
+            urls = {"relay": serving.relay_url, "blossom": serving.blossom_url}
+            show_json(urls | {"port": serving.port}, indent=None)
+        say(f"The hub is at {serving.relay_url}. Next: askmesh invite")
+        await stop.asked.wait()
+
+
+@app.command()
+@command
+async def testnet(
+    nodes: Annotated[int, typer.Option(help="How many node processes.")] = 3,
+    config: ConfigOption = None,
+    relay: Annotated[str | None, typer.Option(metavar="URL", help="In place of the hub's.")] = None,
+    blossom: Annotated[
+        str | None, typer.Option(metavar="URL", help="In place of the hub's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a mesh on this machine until interrupted, and make this home its client."""
+    from contextlib import AsyncExitStack
+
+    from askmesh.testnet import Testnet
+
+    stop = Stop()
+    net = Testnet(nodes, config=config, home=Home().path, relay=relay, blossom=blossom)
+    async with AsyncExitStack() as stack:
+        if await unless(stop.asked, stack.enter_async_context(net)):
+            if as_json:
+                show_json(net.describe(), indent=None)
+            say(f"{nodes} node(s) are taking work on {net.relay}. Ctrl-C stops them.")
+            say("Next, in another terminal: askmesh run PROGRAM")
+            await stop.asked.wait()

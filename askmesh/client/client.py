@@ -1,0 +1,169 @@
+"""The client: buys jobs from a home's mesh."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Self, Unpack
+
+from askmesh.client.handle import Handle
+from askmesh.client.inputs import Input, Program, put_input
+from askmesh.client.ordering import submit
+from askmesh.client.tasks import (
+    AgentOptions,
+    Draft,
+    LlmOptions,
+    RunOptions,
+    agent_draft,
+    llm_draft,
+    wasm_task,
+)
+from askmesh.client.terms import callers_fault, check_options
+from askmesh.errors import Unavailable
+from askmesh.home import Home
+from askmesh.market.directory import Listing
+from askmesh.ports import Sandbox
+from askmesh.protocol.chat import Turn
+from askmesh.protocol.results import Result
+from askmesh.session import Session, open_members
+from askmesh.trading.approvals import Approvals
+from askmesh.trading.purchases import Summary
+from askmesh.trading.trader import Trader
+
+_CONNECT_S = 10.0
+_CANCEL_S = 3.0
+_CATCH_UP_S = 0.5
+
+
+class Client:
+    """An async context manager. A job that ends badly is a result; a wrong call raises.
+
+    `run`, `agent` and `llm` wait for the ending, and cancelling them cancels the job. Their
+    `submit_` forms give a handle instead, and the job outlives the client.
+    """
+
+    session: Session
+    trader: Trader
+
+    def __init__(self, home: Path | str | None = None, *, referee: Sandbox | None = None) -> None:
+        self.home = Home(home)
+        self._referee = referee
+        self._stack = AsyncExitStack()
+        self._cancelled: set[str] = set()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            settings = self.home.read_settings()
+            members = await stack.enter_async_context(open_members(self.home, settings))
+            self.session = Session(self.home, settings, stack)
+            self.trader = await self.session.open(members, self._referee)
+            self.trader.start()
+            self.session.tend_ecash()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with self._stack:
+            with suppress(TimeoutError, Unavailable):
+                async with asyncio.timeout(_CANCEL_S):
+                    for job_id in list(self._cancelled & self.trader.buying.states.keys()):
+                        await Handle(self.trader.buying, job_id).result()
+            if random.random() < 1 / 64:  # a home may have no node to do it
+                self.trader.prune()
+
+    async def run(
+        self, program: Program, input: Input = b"", **options: Unpack[RunOptions]
+    ) -> Result:
+        """Run a WASM program or a Python script. `input` is its standard input."""
+        return await self.attend(await self.submit_run(program, input, **options))
+
+    async def agent(self, task: str, **options: Unpack[AgentOptions]) -> Result:
+        return await self.attend(await self.submit_agent(task, **options))
+
+    async def llm(self, prompt: str | Sequence[Turn], **options: Unpack[LlmOptions]) -> Result:
+        """Make one model call."""
+        return await self.attend(await self.submit_llm(prompt, **options))
+
+    async def submit_run(
+        self, program: Program, input: Input = b"", **options: Unpack[RunOptions]
+    ) -> Handle:
+        check_options(options, RunOptions)
+        blobs = self.trader.desk.blobs
+        with callers_fault():
+            task, name = await wasm_task(blobs, program, options)
+            task = task.model_copy(update={"input": await put_input(blobs, input)})
+        return await submit(self.trader, Draft(task, name), options)
+
+    async def submit_agent(self, task: str, **options: Unpack[AgentOptions]) -> Handle:
+        check_options(options, AgentOptions)
+        with callers_fault():
+            draft = await agent_draft(self.trader.buying, task, options)
+        return await submit(self.trader, draft, options)
+
+    async def submit_llm(
+        self, prompt: str | Sequence[Turn], **options: Unpack[LlmOptions]
+    ) -> Handle:
+        check_options(options, LlmOptions)
+        with callers_fault():
+            draft = llm_draft(prompt, options)
+        return await submit(self.trader, draft, options)
+
+    async def attend(self, handle: Handle) -> Result:
+        """Wait for a job's ending, and cancel the job if the wait is cancelled."""
+        try:
+            return await handle.result()
+        except asyncio.CancelledError:
+            handle.withdraw()
+            self._cancelled = (self._cancelled & self.trader.buying.states.keys()) | {handle.id}
+            raise
+
+    def attach(self, job_id: str) -> Handle:
+        """A job of this home, by its id or the start of it."""
+        return Handle(self.trader.buying, self.trader.buying.purchases.resolve(job_id))
+
+    async def catch_up(self, job_id: str | None = None) -> None:
+        """Take up one detached job, or all, and wait a moment for news of them."""
+        buying = self.trader.buying
+        if job_id is None:
+            buying.adopt_all(roots_only=True)
+        else:
+            buying.adopt(job_id)
+        with suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_CATCH_UP_S):
+                for open_id in list(buying.states):
+                    await Handle(buying, open_id).result()
+
+    def jobs(self, limit: int = 50) -> list[Summary]:
+        """This home's jobs, newest first."""
+        return self.trader.buying.purchases.recent(limit)
+
+    async def nodes(self) -> dict[str, Listing]:
+        """The members that offer work now, by key."""
+        await self.connected()
+        desk = self.trader.desk
+        return {
+            seller: listing
+            for seller, listing in self.trader.sellers.directory.listings.items()
+            if listing.is_live(desk.clock.stamp()) and seller in desk.members.roster.members
+        }
+
+    def name(self, key: str) -> str:
+        """A member's name, or the start of a stranger's key."""
+        return self.trader.sellers.directory.name(key)
+
+    async def connected(self) -> None:
+        """Wait until the roster and the offers have been read. Jobs do not need this."""
+        relay, give_up_at = self.trader.desk.relay, self.trader.desk.clock.now() + _CONNECT_S
+        while not self.trader.online.is_set():
+            if relay.refusal or self.trader.desk.clock.now() > give_up_at:
+                raise Unavailable(
+                    f"no relay can be used: {relay.refusal or relay.trouble}",
+                    "`askmesh doctor` says what to do.",
+                )
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.trader.online.wait(), 0.1)
+
+    @property
+    def approvals(self) -> Approvals:
+        return self.trader.approvals

@@ -1,0 +1,106 @@
+"""A job that has been submitted. It goes on if the handle, or the whole process, goes away."""
+
+import json
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+
+from pydantic import BaseModel, ValidationError
+
+from askmesh.errors import Unavailable, UsageError
+from askmesh.market.orders import Ending
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.bundles import Bundle, make_bundle
+from askmesh.protocol.progress import Branch, RunEvent
+from askmesh.protocol.reports import Failure
+from askmesh.protocol.results import Result
+from askmesh.protocol.wire import first_problem
+from askmesh.trading.buying import Buying
+from askmesh.trading.following import Following
+
+
+class Handle:
+    def __init__(self, buying: Buying, job_id: str, model: type[BaseModel] | None = None) -> None:
+        self.id = job_id
+        self._buying = buying
+        self._model = model
+
+    async def result(self, on_event: Callable[[RunEvent], None] | None = None) -> Result:
+        """Wait for the ending."""
+        with Following(self._buying, self.id, patient=False) as following:
+            purchase, result = await following.outcome(on_event)
+        has_answered = result.status == "completed" and not (
+            result.reply and result.reply.turn.calls
+        )
+        return (
+            self._parsed(result) if has_answered and purchase.order.schema is not None else result
+        )
+
+    async def watch(self) -> AsyncIterator[RunEvent]:
+        """All of the job's events, from the first to `ended`."""
+        with Following(self._buying, self.id, patient=False) as following:
+            while event := await following.next_event():
+                yield event
+
+    async def accepted(self) -> bool:
+        """Wait until a seller has taken the job. False if it ends without one."""
+        with Following(self._buying, self.id, patient=False) as following:
+            while event := await following.next_event():
+                if event.type == "started":
+                    return True
+        return False
+
+    async def cancel(self) -> Result:
+        """Stop the job and all its children. If it had already ended, that ending stands."""
+        self.withdraw()
+        return await self.result()
+
+    def withdraw(self) -> None:
+        """Cancel, without waiting for the ending."""
+        self._buying.cancel(self.id)
+
+    def running_tree(self) -> list[Branch]:
+        """The job and what is known of those below it. Empty once it has ended."""
+        purchase = self._buying.find(self.id)
+        if purchase is None or purchase.ending:
+            return []
+        seller = purchase.award.seller if purchase.award else None
+        executor = purchase.order.job.executor
+        below: dict[str, Branch] = {}
+        for event in self._buying.purchases.events(self.id):
+            if event.child and event.child.id != self.id:
+                below[event.child.id] = event.child
+        root = Branch(
+            id=self.id, parent=self.id, executor=executor, status="running", seller=seller
+        )
+        return [root, *below.values()]
+
+    async def bundle(self) -> Bundle:
+        """The receipts of the job's whole tree, once it has ended."""
+        result = await self.result()
+        ending = self._ending(self.id)
+        if ending.proof is None:
+            why = result.error.message if result.error else result.status
+            raise UsageError(f"job {self.id[:8]} ended with no receipt: {why}")
+        runs = [self._ending(run).proof for run in ending.runs]
+        checks = [proof for proof in runs if proof and proof != ending.proof]
+        load = self._buying.purchases.loader(self.id, *ending.runs)
+        return await make_bundle(ending.proof, checks, load, self._find)
+
+    def _ending(self, job_id: str) -> Ending:
+        purchase = self._buying.purchases.load(job_id)
+        return purchase.ending if purchase and purchase.ending else Ending("unserved")
+
+    async def _find(self, body: Body) -> bytes | None:
+        try:
+            return await self._buying.desk.blobs.read(body)
+        except Unavailable:
+            return None  # only a replay needs it
+
+    def _parsed(self, result: Result) -> Result:
+        if self._model is None:
+            return replace(result, value=json.loads(result.output))
+        try:
+            return replace(result, value=self._model.model_validate_json(result.output))
+        except ValidationError as error:  # from a validator that JSON Schema cannot express
+            failure = Failure(code="schema", message=first_problem(error))
+            return replace(result, status="failed", error=failure)

@@ -1,0 +1,165 @@
+"""What a caller hands in, made ready to travel: programs, files and JSON documents."""
+
+import asyncio
+import codecs
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+from pydantic import BaseModel
+
+from askmesh.errors import UsageError
+from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_FILES, MIB
+from askmesh.ports import Blobs
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.chat import JsonObject
+from askmesh.protocol.contracts import Contract
+from askmesh.protocol.packs import check_path, entry_header
+
+Program = Path | str | bytes
+"""A `.wasm`, `.wat` or `.py` file, or the bytes of a module."""
+Content = bytes | str | Path
+"""Bytes, text, or a file."""
+Input = Content | BinaryIO
+Files = Iterable[Path | str] | Mapping[str, Content]
+"""Files and folders, or contents by path."""
+Document = Path | str | Mapping[str, Any] | list[Any]
+"""A JSON file, or its value."""
+Schema = Document | type[BaseModel]
+
+
+@contextmanager
+def readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+async def put_input(blobs: Blobs, data: Input) -> Body:
+    if isinstance(data, str | bytes | bytearray | memoryview):
+        data = data.encode() if isinstance(data, str) else bytes(data)
+        _check_size(len(data), "the input")
+        return await blobs.put(data)
+    if not isinstance(data, Path):
+        return await _put_stream(blobs, data)
+    with readable(), data.open("rb") as file:
+        _check_size(os.fstat(file.fileno()).st_size, str(data))
+        return await (blobs.put(data) if data.is_file() else _put_stream(blobs, file))
+
+
+async def _put_stream(blobs: Blobs, stream: IO[bytes]) -> Body:
+    """A pipe can be read only once, and so goes by a temporary file."""
+    with tempfile.NamedTemporaryFile() as spool:
+        while chunk := await asyncio.to_thread(stream.read, MIB):
+            spool.write(chunk)
+            _check_size(spool.tell(), "the input")
+        spool.flush()
+        return await blobs.put(Path(spool.name))
+
+
+async def put_program(blobs: Blobs, program: Program) -> tuple[Body, str | None, str]:
+    """The program's body, the runtime that it needs, and its name."""
+    if isinstance(program, bytes):
+        return await put_input(blobs, program), None, ""
+    path = Path(program)
+    suffix = path.suffix.lower()
+    if suffix == ".wat":
+        with readable():
+            return (
+                await put_input(blobs, path.read_bytes().removeprefix(codecs.BOM_UTF8)),
+                None,
+                path.name,
+            )
+    return await put_input(blobs, path), "python" if suffix == ".py" else None, path.name
+
+
+async def put_files(blobs: Blobs, files: Files) -> Body | None:
+    if not files:
+        return None
+    if isinstance(files, str | Path):
+        files = [files]
+    with tempfile.NamedTemporaryFile() as spool:
+        await asyncio.to_thread(_write_pack, spool, files)
+        return await blobs.put(Path(spool.name))
+
+
+def read_document(document: Document) -> Any:
+    if not isinstance(document, str | Path):
+        return document
+    with readable(), Path(document).open("rb") as file:
+        data = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise UsageError(f"{document} is over {MAX_DOCUMENT_BYTES // MIB} MiB")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{document} is not valid JSON: {error}") from None
+
+
+def read_schema(schema: Schema | None) -> JsonObject | None:
+    if schema is None:
+        return None
+    value = schema.model_json_schema() if isinstance(schema, type) else read_document(schema)
+    if not isinstance(value, Mapping):
+        raise UsageError("a JSON Schema is an object")
+    Contract(dict(value))
+    return dict(value)
+
+
+def _write_pack(spool: IO[bytes], files: Files) -> None:
+    entries = files.items() if isinstance(files, Mapping) else _walk(files)
+    names: set[str] = set()
+    with readable():
+        for name, data in entries:
+            check_path(name)
+            if name in names:
+                raise UsageError(
+                    f"two files would both be /in/{name}", "Give their folders instead."
+                )
+            if len(names) == MAX_FILES:
+                raise UsageError(f"a job has at most {MAX_FILES:,} files")
+            names.add(name)
+            _write_entry(spool, name, data.encode() if isinstance(data, str) else data)
+    spool.flush()
+
+
+def _write_entry(spool: IO[bytes], name: str, data: bytes | Path) -> None:
+    size = data.stat().st_size if isinstance(data, Path) else len(data)
+    spool.write(entry_header(name, size))
+    end = spool.tell() + size
+    _check_size(end, "the files together")
+    if isinstance(data, Path):
+        with data.open("rb") as file:
+            shutil.copyfileobj(file, spool, MIB)
+    else:
+        spool.write(data)
+    if spool.tell() != end:
+        raise UsageError(f"{data!s} changed while it was read, or is not a plain file")
+
+
+def _walk(paths: Iterable[Path | str]) -> Iterator[tuple[str, Path]]:
+    for path in map(Path, paths):
+        if not path.is_dir():
+            yield path.name, path
+            continue
+        root = path.resolve()
+        for inner in sorted(root.rglob("*")):
+            if inner.is_symlink() and not (
+                inner.is_file() and inner.resolve().is_relative_to(root)
+            ):
+                raise UsageError(
+                    f"{inner} is a link, but not to a file in {path}", "Name it itself."
+                )
+            if inner.is_file():
+                yield inner.relative_to(root.parent).as_posix(), inner
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_BODY_BYTES:
+        raise UsageError(f"{what}: over the limit of {MAX_BODY_BYTES // MIB} MiB")

@@ -1,0 +1,95 @@
+"""Places a caller's order, once only if it has a key."""
+
+import asyncio
+import itertools
+from contextlib import suppress
+from dataclasses import replace
+
+from askmesh.client.handle import Handle
+from askmesh.client.tasks import Draft
+from askmesh.client.terms import Terms, callers_fault, new_job
+from askmesh.errors import StorageError, UsageError
+from askmesh.limits import MAX_DOCUMENT_BYTES, MIB
+from askmesh.market.orders import Order, order_for
+from askmesh.market.purchase import Purchase
+from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.wire import sha256
+from askmesh.trading.trader import Trader
+
+_ROSTER_WAIT_S = 5.0
+# Endings that say nothing of the job itself, so that asking again with the same key tries again.
+_WORTH_RETRYING = frozenset({"no_seller", "cancelled", "timeout", "node", "model", "mismatch"})
+
+
+async def submit(trader: Trader, draft: Draft, terms: Terms) -> Handle:
+    buying = trader.buying
+    order = await _order(trader, draft, terms)
+    if (key := terms.get("key")) is not None:
+        job_id, earlier = _keyed(trader, key, draft, order)
+        if earlier:
+            return Handle(buying, job_id, draft.value_type)
+        order = replace(order, job=order.job.model_copy(update={"id": job_id}))
+    handle = Handle(buying, order.job.id, draft.value_type)
+    buying.start(order)
+    try:
+        await trader.desk.store.saved()
+    except StorageError:
+        if buying.purchases.load(handle.id) is None:  # else another process was first with the key
+            raise
+    except asyncio.CancelledError:
+        handle.withdraw()
+        raise
+    return handle
+
+
+async def _order(trader: Trader, draft: Draft, terms: Terms) -> Order:
+    to = await _seller(trader, who) if (who := terms.get("to")) else None
+    if to and to not in trader.desk.members.roster.members and not terms.get("open"):
+        raise UsageError(f"{who} is not a member of this mesh", "--open allows strangers.")
+    if terms.get("open"):
+        await trader.meet_strangers()
+    with callers_fault():
+        text = draft.task.encode()
+    if len(text) > MAX_DOCUMENT_BYTES:
+        raise UsageError(f"the task is over {MAX_DOCUMENT_BYTES // MIB} MiB", "Give it as a file.")
+    body = await trader.desk.blobs.put(text)
+    with callers_fault():
+        job = new_job(draft.task, body, terms, to, draft.depth)
+    order = order_for(job, draft.task, draft.label)
+    return replace(order, conversation=draft.conversation) if draft.conversation else order
+
+
+async def _seller(trader: Trader, who: str) -> str:
+    """The saved roster may be older than the name."""
+    members = trader.desk.members
+    with suppress(UsageError):
+        if (key := members.resolve(who)) in members.roster.members:
+            return key
+    with suppress(TimeoutError):
+        await asyncio.wait_for(trader.online.wait(), _ROSTER_WAIT_S)
+    return members.resolve(who)
+
+
+def _keyed(trader: Trader, key: str, draft: Draft, order: Order) -> tuple[str, Purchase | None]:
+    """The id for a key and a job, and the purchase that already answers them, if there is one."""
+    task, job = draft.task, order.job
+    if isinstance(task, AgentTask):  # the first run has since become part of the conversation
+        task = task.model_copy(update={"conversation": None})
+    what = (key, draft.conversation, job.max_depth, job.verify, job.public, job.to)
+    identity = sha256(repr(what).encode() + task.encode())
+    for attempt in itertools.count():
+        job_id = trader.desk.keys.derive("key", f"{identity}:{attempt}")[:16].hex()
+        earlier = trader.buying.find(job_id)
+        if earlier is None or not _is_worth_retrying(earlier, order):
+            break
+    return job_id, earlier
+
+
+def _is_worth_retrying(earlier: Purchase, order: Order) -> bool:
+    error = earlier.ending.error if earlier.ending else None
+    before, now = earlier.order.job, order.job
+    return error is not None and (
+        error.code in _WORTH_RETRYING
+        or (error.code == "out_of_budget" and now.budget_msat > before.budget_msat)
+        or (error.code == "out_of_fuel" and now.fuel_max > before.fuel_max)
+    )

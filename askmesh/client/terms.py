@@ -1,0 +1,80 @@
+"""The terms that every kind of job takes, and the order that they make."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypedDict
+
+from pydantic import ValidationError
+
+from askmesh.errors import Invalid, UsageError
+from askmesh.limits import DEFAULT_BUDGET_MSAT, DEFAULT_FUEL, DEFAULT_TIMEOUT_S
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.jobs import Job, Task
+from askmesh.protocol.wire import Pay, first_problem
+
+
+class Terms(TypedDict, total=False):
+    budget_msat: int | None
+    """For the whole tree. Required with ecash."""
+    fuel: int | None
+    """The cap on the job's own fuel."""
+    timeout_s: float
+    to: str | None
+    """The one seller allowed: a name, an npub or a hex key."""
+    verify: str
+    """`none`, `dual` or `sample:RATE`."""
+    key: str | None
+    """The same key and job give the earlier result, and pay nothing more."""
+    open: bool
+    """Allow strangers."""
+    pay: Pay
+    public: bool
+    """Publish the result in the clear."""
+
+
+@contextmanager
+def callers_fault() -> Iterator[None]:
+    """What fails a check here was made from the caller's own arguments."""
+    try:
+        yield
+    except ValidationError as error:
+        raise UsageError(first_problem(error)) from None
+    except Invalid as error:
+        raise UsageError(error.message) from None
+    except UnicodeError:
+        raise UsageError("a text or a file's name is not valid Unicode") from None
+
+
+def check_options(terms: Terms, known: type) -> None:
+    if unknown := terms.keys() - known.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if terms.get("pay") == "cashu" and terms.get("budget_msat") is None:
+        raise UsageError("paying in ecash needs a budget", "Give one, such as --budget 50sat.")
+
+
+def budget_of(terms: Terms) -> int:
+    budget_msat = terms.get("budget_msat")
+    return DEFAULT_BUDGET_MSAT if budget_msat is None else budget_msat
+
+
+def new_job(task: Task, body: Body, terms: Terms, to: str | None, depth: int) -> Job:
+    fuel = terms.get("fuel")
+    job = Job(
+        id=secrets.token_hex(16),
+        nonce=secrets.token_hex(32),
+        executor=task.executor,
+        task=body,
+        budget_msat=budget_of(terms),
+        fuel_max=DEFAULT_FUEL[task.executor] if fuel is None else fuel,
+        timeout_s=terms.get("timeout_s", DEFAULT_TIMEOUT_S),
+        max_depth=depth,
+        to=to,
+        open=terms.get("open", False),
+        pay=terms.get("pay", "tab"),
+        public=terms.get("public", False),
+        verify=terms.get("verify", "none"),
+    )
+    if job.verify != "none" and (job.executor != "wasm" or job.to):
+        raise UsageError("only a WASM job that is open to several sellers can be verified")
+    return job

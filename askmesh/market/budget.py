@@ -1,0 +1,78 @@
+"""One job's budget, on which its own fuel and its children both draw."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from askmesh.errors import JobFailed
+from askmesh.protocol.jobs import cost_msat
+
+# Children never get what the parent needs to finish: one more step, plus the tokens to read its
+# history again, for which the fuel burnt so far is a ceiling.
+_LAST_STEP_FUEL = 1000
+_HISTORY_FUEL = 20_000
+
+
+class Budget:
+    def __init__(self, budget_msat: int, fuel_max: int, rate: int, used: int = 0) -> None:
+        self._budget_msat = budget_msat
+        self._fuel_max = fuel_max
+        self._rate = rate
+        self._reserved_fuel = 0
+        self._children: dict[str, int] = {}
+        self._children_msat = 0
+        self.used = used
+
+    @property
+    def remaining(self) -> int:
+        return max(0, min(self._fuel_max, self._affordable) - self.used - self._reserved_fuel)
+
+    def require(self, fuel: int) -> None:
+        if fuel > self.remaining:
+            raise self._exhausted()
+
+    def charge(self, fuel: int) -> None:
+        remaining = self.remaining
+        self.used += min(fuel, remaining)
+        if fuel > remaining:
+            raise self._exhausted()
+
+    @contextmanager
+    def reserve(self, fuel: int) -> Iterator[None]:
+        self.require(fuel)
+        self._reserved_fuel += fuel
+        try:
+            yield
+        finally:
+            self._reserved_fuel -= fuel
+
+    def shares(self, asked_msat: Sequence[int | None], most_msat: int) -> list[int]:
+        """Budgets for children that start together, within `most_msat` in all.
+
+        One that names no amount gets an equal share, with one share kept for later children.
+        """
+        kept_fuel = (
+            self.used + self._reserved_fuel + _LAST_STEP_FUEL + min(self.used, _HISTORY_FUEL)
+        )
+        own_msat = cost_msat(min(kept_fuel, self._fuel_max), self._rate)
+        spare = max(0, min(most_msat, self._budget_msat - self._children_msat - own_msat))
+        named = sum(amount for amount in asked_msat if amount is not None)
+        fair = max(spare - named, 0) // (asked_msat.count(None) + 1) or spare // len(asked_msat)
+        wishes = [fair if amount is None else amount for amount in asked_msat]
+        total = sum(wishes)
+        return wishes if total <= spare else [wish * spare // total for wish in wishes]
+
+    def commit(self, child: str, msat: int) -> None:
+        """Reserve a child's budget as it starts, or replace that with its cost as it ends."""
+        self._children_msat += msat - self._children.get(child, 0)
+        self._children[child] = msat
+
+    @property
+    def _affordable(self) -> int:
+        if self._rate == 0:
+            return self._fuel_max
+        return (self._budget_msat - self._children_msat) * 10**9 // self._rate
+
+    def _exhausted(self) -> JobFailed:
+        if self._affordable < self._fuel_max:
+            return JobFailed("out_of_budget", f"the budget of {self._budget_msat:,} msat is spent")
+        return JobFailed("out_of_fuel", f"the job's {self._fuel_max:,} fuel is burnt")

@@ -1,0 +1,254 @@
+"""The buyer's state machine: (purchase, input, view) gives (purchase, effects).
+
+    seeking --award--> awarded --receipt--> examining --> ended
+       ^                  |                     |
+       +-- declined, -----+---------------------+
+           lapsed, or a bad delivery
+
+An input only records what happened. `_advance` then does whatever the state and the time call for,
+so a lost message or a restart needs no path of its own.
+"""
+
+from dataclasses import replace
+
+from askmesh.market import seeking
+from askmesh.market.effects import Resumed, Send, Wake
+from askmesh.market.orders import Ending, Order
+from askmesh.market.purchase import (
+    Award,
+    Block,
+    CancelRuns,
+    Concluded,
+    CrossCheck,
+    Effect,
+    Examine,
+    Examined,
+    Heard,
+    Held,
+    Input,
+    MakeHold,
+    MarkSilent,
+    NotHeld,
+    Purchase,
+    Recall,
+    Reconnected,
+    Rejected,
+    Ruling,
+    View,
+    Withdrawn,
+)
+from askmesh.market.turn import Turn
+from askmesh.protocol.messages import Accept, Cancel, Decline, Message, Progress, Status
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.receipts import Delivery, Proof
+
+FIRST_WORD_S = 3.0
+LEASE_S = 9.0
+CANCEL_GRACE_S = 10.0
+OVERTIME_S = 60.0
+"""How long past the deadline a live seller may take to hand in its receipt."""
+MAX_EVENTS = 20_000
+_WORRY_S = 5.0
+
+
+def new_purchase(order: Order, now: float) -> Purchase:
+    """It does nothing until its first `Resumed`."""
+    return Purchase(order, now, now + order.job.timeout_s)
+
+
+def step(purchase: Purchase, signal: Input, view: View) -> tuple[Purchase, list[Effect]]:
+    turn = Turn(purchase, view)
+    if purchase.ending is None:
+        _note(turn, signal)
+        _advance(turn)
+    elif isinstance(signal, Ruling):
+        turn.close_award(purchase.ending.cost_msat if signal.pay else None)
+    if turn.wake_at is not None and turn.purchase.ending is None:
+        turn.effects.append(Wake(turn.wake_at))
+    return turn.purchase, turn.effects
+
+
+def _note(turn: Turn, signal: Input) -> None:
+    purchase, award = turn.purchase, turn.purchase.award
+    match signal:
+        case Heard():
+            _on_message(turn, signal)
+        case Delivery() if award and purchase.delivery is None:
+            _on_delivery(turn, award, signal)
+        case Examined() | Rejected() if award and purchase.delivery:
+            _on_examined(turn, award, signal)
+        case Held() | NotHeld() if award and (award.trade, award.payment) == (signal.trade, None):
+            _on_hold(turn, award, signal)
+        case Resumed() | Reconnected():
+            _on_return(turn, restarted=isinstance(signal, Resumed))
+        case Withdrawn() if purchase.cancelled_at is None:
+            purchase.cancelled_at = purchase.nudge_at = turn.now
+            turn.effects += [CancelRuns()] if purchase.is_checking else []
+        case Concluded():
+            purchase.paid_msat = signal.paid_msat
+            turn.end(signal.ending)
+
+
+def _advance(turn: Turn) -> None:
+    purchase = turn.purchase
+    if purchase.ending or purchase.delivery or purchase.is_checking:
+        return
+    if purchase.cancelled_at is not None:
+        award = purchase.award
+        is_running = award is not None and award.payment is not None
+        if not is_running or turn.is_due(purchase.cancelled_at + CANCEL_GRACE_S):
+            turn.give_up("cancelled", "cancelled", "cancelled by the buyer")
+    elif purchase.award is None or _has_lapsed(turn, purchase.award):
+        seeking.seek(turn)
+    if purchase.ending is None and purchase.award and purchase.award.payment is not None:
+        _mind(turn, purchase.award)
+
+
+def _has_lapsed(turn: Turn, award: Award) -> bool:
+    if award.payment is None:
+        return False
+    lease_s = FIRST_WORD_S if award.run is None else LEASE_S
+    return turn.is_due(turn.purchase.quiet_since + lease_s)
+
+
+def _mind(turn: Turn, award: Award) -> None:
+    """Repeat whatever the seller has not answered, and end the job if it is too late."""
+    purchase, quiet_s = turn.purchase, turn.now - turn.purchase.quiet_since
+    if not turn.view.online:
+        return  # the receipt may be waiting on a relay
+    if turn.is_due(max(purchase.deadline + purchase.setup_s, purchase.quiet_since + LEASE_S)):
+        name = turn.view.directory.name(award.seller)
+        turn.give_up("failed", "timeout", f"{name} gave no result in {turn.job.timeout_s:g} s")
+    elif turn.is_due(purchase.nudge_at):
+        turn.effects.append(Send(award.seller, _reminder(turn, award)))
+        if quiet_s >= FIRST_WORD_S:
+            turn.effects.append(Recall(award))
+        if quiet_s >= (FIRST_WORD_S if award.run is None else LEASE_S):
+            turn.effects.append(MarkSilent(award.seller))
+        purchase.nudge_at = turn.now + min(max(1.0, quiet_s / 3), 30.0)
+        turn.wake(purchase.nudge_at)
+
+
+def _reminder(turn: Turn, award: Award) -> Message:
+    if turn.purchase.cancelled_at is not None:
+        return Cancel(trade=award.trade)
+    if award.run is not None:
+        return Status(trade=award.trade, run=award.run, first=award.events_seen)
+    time_left_s = turn.purchase.deadline + turn.purchase.setup_s - turn.now
+    return Accept(
+        trade=award.trade,
+        ask=award.ask,
+        job=turn.job.encode().decode(),
+        rate=award.rate,
+        hold_msat=award.hold_msat,
+        time_left_s=min(max(0.0, time_left_s), turn.job.timeout_s),
+        patient=award.patient,
+        payment=award.payment or "",
+    )
+
+
+def _on_return(turn: Turn, *, restarted: bool) -> None:
+    purchase, award = turn.purchase, turn.purchase.award
+    purchase.quiet_since = purchase.nudge_at = turn.now
+    purchase.give_up_at = turn.now + seeking.PATIENCE_S
+    purchase.auction = None
+    if award and award.payment is not None and not purchase.delivery:
+        turn.effects.append(Recall(award))
+    if not restarted:
+        return
+    if purchase.is_checking:
+        turn.effects.append(CrossCheck())
+    elif award and purchase.delivery:
+        turn.effects.append(Examine(award, purchase.delivery))
+    elif award and award.payment is None:
+        turn.effects.append(MakeHold(award))
+
+
+def _on_message(turn: Turn, heard: Heard) -> None:
+    purchase, message = turn.purchase, heard.message
+    award, auction = purchase.award, purchase.auction
+    if auction and auction.trade == message.trade and not isinstance(message, Progress):
+        seeking.on_answer(turn, auction, heard.seller, message)
+    elif (
+        not award
+        or purchase.delivery
+        or (award.trade, award.seller) != (message.trade, heard.seller)
+    ):
+        return
+    elif isinstance(message, Progress):
+        _on_progress(turn, award, message)
+    elif isinstance(message, Decline):
+        turn.abandon_award()
+        seeking.on_decline(turn, heard.seller, message)
+
+
+def _on_progress(turn: Turn, award: Award, progress: Progress) -> None:
+    purchase = turn.purchase
+    if award.run is not None and progress.run < award.run:
+        return
+    purchase.auction, purchase.waiting_for = None, ""
+    purchase.setup_s = max(purchase.setup_s, progress.setup_s)
+    if turn.now < purchase.deadline + purchase.setup_s + OVERTIME_S:
+        purchase.quiet_since = turn.now
+    if purchase.cancelled_at is None:
+        purchase.nudge_at = turn.now + _WORRY_S
+    if progress.run != award.run:
+        award = _start(turn, award, progress.run)
+    if progress.first > award.events_seen:
+        purchase.nudge_at = turn.now  # some were lost, and `status` asks for them again
+    else:
+        fresh = progress.events[award.events_seen - progress.first :]
+        for event in fresh:
+            if event.type not in ("started", "ended") and purchase.events < MAX_EVENTS:
+                turn.tell(event)
+        award = replace(award, events_seen=award.events_seen + len(fresh))
+    purchase.award = award
+
+
+def _start(turn: Turn, award: Award, run: int) -> Award:
+    turn.purchase.answered = turn.purchase.started = True
+    if turn.purchase.events < MAX_EVENTS:
+        turn.tell(RunEvent(type="started", seller=award.seller))
+    return replace(award, run=run, events_seen=0)
+
+
+def _on_hold(turn: Turn, award: Award, hold: Held | NotHeld) -> None:
+    if isinstance(hold, NotHeld):
+        turn.close_award(None)
+        turn.refuse(award.seller, f"cannot be paid: {hold.reason}")
+    else:
+        turn.purchase.award = replace(award, payment=hold.payment, hold_msat=hold.spendable_msat)
+        turn.purchase.quiet_since = turn.purchase.nudge_at = turn.now
+
+
+def _on_delivery(turn: Turn, award: Award, delivery: Delivery) -> None:
+    if (delivery.receipt.trade, delivery.event.pubkey) != (award.trade, award.seller):
+        return
+    if award.run is None:
+        award = turn.purchase.award = _start(turn, award, 0)
+    job = turn.job.encode().decode()
+    proof = Proof(ask=award.ask, job=job, event=delivery.event, receipt=delivery.text)
+    turn.purchase.delivery, turn.purchase.auction = proof, None
+    turn.effects.append(Examine(award, proof))
+
+
+def _on_examined(turn: Turn, award: Award, outcome: Examined | Rejected) -> None:
+    purchase = turn.purchase
+    if isinstance(outcome, Rejected):
+        if outcome.paid_msat:
+            reason = f"it took {outcome.paid_msat} msat, but {outcome.error.message}"
+            turn.effects.append(Block(award.seller, reason, purchase.delivery))
+            turn.close_award(outcome.paid_msat)
+        turn.abandon_award()
+        purchase.fallback = Ending("failed", outcome.error, award.seller)
+        turn.refuse(award.seller, outcome.error.message)
+        return
+    ending = outcome.ending
+    if ending.error and ending.error.code == "node":
+        turn.close_award(outcome.paid_msat)
+        purchase.fallback = ending
+        turn.refuse(award.seller, ending.error.message)
+        return
+    if not (purchase.order.withheld and turn.job.pay == "tab"):
+        turn.close_award(outcome.paid_msat)
+    turn.end(ending, outcome.usage)

@@ -1,0 +1,66 @@
+"""What a buyer wants, and how that ended."""
+
+from dataclasses import dataclass
+
+from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.chat import JsonObject
+from askmesh.protocol.jobs import Job, Task
+from askmesh.protocol.receipts import Proof
+from askmesh.protocol.reports import Failure, Status
+from askmesh.protocol.wasm import WasmTask
+
+_LABEL_CHARS = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a seller's offer must list for it to run a task."""
+
+    any_model: bool = False
+    model: str | None = None
+    profile: str | None = None
+    runtime: str | None = None
+    memory_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    job: Job
+    needs: Needs
+    label: str
+    schema: JsonObject | None = None
+    conversation: str | None = None
+    """The name under which the buyer keeps the conversation that comes back."""
+    part_of: str | None = None
+    """The sale whose child this is, or the job that it checks."""
+    withheld: bool = False
+    """Whether this is one run of a verified job, to be paid only after a ruling."""
+    avoid: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    status: Status
+    error: Failure | None = None
+    seller: str | None = None
+    fuel_used: int = 0
+    cost_msat: int = 0
+    output_sha256: str | None = None
+    proof: Proof | None = None
+    runs: tuple[str, ...] = ()
+    """The runs of a verified job. The first is the one whose result stands."""
+
+
+def needs_of(task: Task) -> Needs:
+    if isinstance(task, WasmTask):
+        return Needs(runtime=task.runtime, memory_bytes=task.memory_bytes)
+    if isinstance(task, AgentTask):
+        return Needs(task.needs_model, task.model if task.needs_model else None, task.profile)
+    return Needs(any_model=True, model=task.model)
+
+
+def order_for(job: Job, task: Task, label: str = "", part_of: str | None = None) -> Order:
+    if isinstance(task, WasmTask):
+        return Order(job, needs_of(task), label or task.program.sha256[:12], part_of=part_of)
+    text = label or (task.task if isinstance(task, AgentTask) else task.turns[-1].content)
+    return Order(job, needs_of(task), text[:_LABEL_CHARS], task.output_schema, part_of=part_of)

@@ -1,0 +1,248 @@
+"""The state of one purchase, and what passes in and out of the buyer's machine."""
+
+from dataclasses import dataclass, field
+
+from askmesh.market.directory import Candidate, Directory
+from askmesh.market.effects import Book, Resumed, Send, Tick, Wake
+from askmesh.market.orders import Ending, Order
+from askmesh.protocol.chat import Usage
+from askmesh.protocol.events import Event
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.messages import ToBuyer
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.receipts import Delivery, Proof
+from askmesh.protocol.reports import Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Bid:
+    candidate: Candidate
+    lock: str
+
+
+@dataclass(frozen=True, slots=True)
+class Auction:
+    trade: str
+    ask: Event
+    closes_at: float
+    awaited: tuple[Candidate, ...]
+    bids: tuple[Bid, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Award:
+    trade: str
+    ask: Event
+    seller: str
+    rate: int
+    hold_msat: int
+    limit_msat: int
+    """The most that can leave the buyer, fees included."""
+    patient: bool
+    lock: str = ""
+    payment: str | None = None
+    """None until the hold is made. The accept waits for it."""
+    run: int | None = None
+    """None until the seller is heard from."""
+    events_seen: int = 0
+
+
+@dataclass(slots=True)
+class Purchase:
+    order: Order
+    created_at: float
+    deadline: float
+    round: int = 0
+    auction: Auction | None = None
+    award: Award | None = None
+    """Kept while a lapsed seller's successor is sought, so that it can still deliver."""
+    delivery: Proof | None = None
+    ending: Ending | None = None
+    fallback: Ending | None = None
+    """How the job ends if no other seller does better than the last."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    answered: bool = False
+    """Whether any seller has taken the job or put it off, which makes waiting worthwhile."""
+    started: bool = False
+    quiet_since: float = 0
+    nudge_at: float = 0
+    retry_at: float = 0
+    give_up_at: float = 0
+    cancelled_at: float | None = None
+    setup_s: float = 0
+    paid_msat: int = 0
+    at_risk_msat: int = 0
+    """Ecash still locked to sellers that were given up."""
+    waiting_for: str = ""
+    events: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        """An ended run keeps its award until the ruling on whether to pay for it."""
+        return self.ending is None or self.award is not None
+
+    @property
+    def is_checking(self) -> bool:
+        return self.order.job.verify != "none" and not self.order.withheld
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The world as one step sees it."""
+
+    now: float
+    stamp: int
+    keys: Keys
+    directory: Directory
+    online: bool
+    trouble: str | None
+    refusal: str | None
+
+
+# Inputs
+
+
+@dataclass(frozen=True, slots=True)
+class Reconnected:
+    """Silence so far may have been the relay's, not the seller's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Heard:
+    seller: str
+    message: ToBuyer
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    trade: str
+    payment: str
+    spendable_msat: int
+
+
+@dataclass(frozen=True, slots=True)
+class NotHeld:
+    trade: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Examined:
+    ending: Ending
+    paid_msat: int
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    error: Failure
+    paid_msat: int
+
+
+@dataclass(frozen=True, slots=True)
+class Concluded:
+    """A verified job's runs have been compared."""
+
+    ending: Ending
+    paid_msat: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    pay: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Withdrawn:
+    """The buyer cancels."""
+
+
+Input = (
+    Tick
+    | Resumed
+    | Reconnected
+    | Heard
+    | Held
+    | NotHeld
+    | Delivery
+    | Examined
+    | Rejected
+    | Concluded
+    | Ruling
+    | Withdrawn
+)
+
+
+# Effects
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    event: Event
+
+
+@dataclass(frozen=True, slots=True)
+class MakeHold:
+    award: Award
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """Look on the relays for a receipt that came while nobody was listening."""
+
+    award: Award
+
+
+@dataclass(frozen=True, slots=True)
+class Examine:
+    award: Award
+    proof: Proof
+
+
+@dataclass(frozen=True, slots=True)
+class CrossCheck:
+    """Buy a verified job's runs, and compare them."""
+
+
+@dataclass(frozen=True, slots=True)
+class CancelRuns:
+    """Cancel a verified job's runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitRoom:
+    """Tick when one of this buyer's other jobs leaves its seller."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tell:
+    event: RunEvent
+
+
+@dataclass(frozen=True, slots=True)
+class MarkSilent:
+    seller: str
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    seller: str
+    reason: str
+    evidence: Proof | None
+
+
+Effect = (
+    Send
+    | Book
+    | Wake
+    | Publish
+    | MakeHold
+    | Recall
+    | Examine
+    | CrossCheck
+    | CancelRuns
+    | AwaitRoom
+    | Tell
+    | MarkSilent
+    | Block
+)

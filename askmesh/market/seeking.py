@@ -1,0 +1,211 @@
+"""How a purchase finds its seller: by a standing offer, or else by asking a few to quote."""
+
+import zlib
+from dataclasses import replace
+
+from askmesh.market.directory import Candidate
+from askmesh.market.purchase import (
+    Auction,
+    AwaitRoom,
+    Award,
+    Bid,
+    MakeHold,
+    MarkSilent,
+    Publish,
+)
+from askmesh.market.turn import Turn
+from askmesh.protocol.asks import Ask, sign_ask
+from askmesh.protocol.events import Event
+from askmesh.protocol.jobs import cost_msat
+from askmesh.protocol.messages import Decline, Quote
+from askmesh.protocol.wire import sha256
+
+QUOTE_WINDOW_S = 1.5
+PATIENCE_S = 10.0
+"""How long a job that no seller has answered waits on silent relays or nodes."""
+_FIRST_OFFER_S = 2.0
+_LONGEST_RETRY_S = 5.0
+
+
+def seek(turn: Turn) -> None:
+    purchase, view = turn.purchase, turn.view
+    if turn.is_due(purchase.deadline + purchase.setup_s):
+        purchase.auction = None
+        if purchase.award is None:
+            _time_out(turn)
+    elif view.refusal and not purchase.answered:
+        turn.give_up("unserved", "no_seller", f"the relay refuses the ask: {view.refusal}")
+    elif not view.online and purchase.award:
+        turn.wait_for(f"a relay: {view.trouble}")  # the receipt may be waiting there
+    elif not view.online:
+        _wait_or_give_up(turn, "a relay", f"no relay can be reached: {view.trouble}")
+    elif purchase.auction:
+        _judge(turn, purchase.auction)
+    elif turn.is_due(purchase.retry_at):
+        _ask(turn)
+
+
+def on_answer(turn: Turn, auction: Auction, seller: str, answer: Quote | Decline) -> None:
+    candidate = next((one for one in auction.awaited if one.seller == seller), None)
+    if candidate is None:
+        return
+    bids = auction.bids
+    if isinstance(answer, Decline):
+        on_decline(turn, seller, answer)
+    elif answer.rate > candidate.rate:
+        on_decline(turn, seller, Decline(trade=answer.trade, reason="it quotes above its offer"))
+    else:
+        busy = max(answer.busy, candidate.busy)
+        bids += (Bid(replace(candidate, rate=answer.rate, busy=busy, silent=False), answer.lock),)
+    awaited = tuple(one for one in auction.awaited if one is not candidate)
+    turn.purchase.auction = replace(auction, awaited=awaited, bids=bids)
+
+
+def on_decline(turn: Turn, seller: str, decline: Decline) -> None:
+    if decline.for_now:
+        turn.purchase.answered = True
+        turn.wait_for(f"a node: {turn.view.directory.name(seller)} declined, as {decline.reason}")
+    else:
+        turn.refuse(seller, f"declined, as {decline.reason}")
+
+
+def _ask(turn: Turn) -> None:
+    purchase, job = turn.purchase, turn.job
+    skip = {*purchase.refusals, *([purchase.award.seller] if purchase.award else [])}
+    candidates = turn.view.directory.shortlist(purchase.order, skip, turn.view.stamp)
+    if job.pay == "cashu" and (purchase.award or purchase.at_risk_msat):
+        candidates = []  # the budget is locked to the first seller
+    if not candidates:
+        _find_nobody(turn)
+        return
+    with_room = [one for one in candidates if job.parent or not one.is_full]
+    if not with_room:
+        purchase.answered = True
+        turn.effects.append(AwaitRoom())
+        turn.wake(turn.now + _LONGEST_RETRY_S)
+    elif purchase.round == 0 and job.pay == "tab" and not (job.parent or with_room[0].silent):
+        trade, ask = _new_round(turn, with_room[0].rate, [])
+        _award(turn, trade, ask, with_room[0], patient=len(candidates) == 1, lock=None)
+    else:
+        bid = max(one.rate for one in with_room)
+        trade, ask = _new_round(turn, bid, [one.seller for one in with_room])
+        purchase.auction = Auction(trade, ask, turn.now + QUOTE_WINDOW_S, tuple(with_room))
+        turn.wake(purchase.auction.closes_at)
+
+
+def _new_round(turn: Turn, bid: int, sellers: list[str]) -> tuple[str, Event]:
+    purchase, job, view = turn.purchase, turn.job, turn.view
+    purchase.round += 1
+    ask = Ask(
+        trade=f"{job.id}.{purchase.round}",
+        commit=sha256(job.encode()),
+        executor=job.executor,
+        bid=bid,
+        deadline=view.stamp + int(max(0, purchase.deadline - turn.now)),
+        fuel_max=job.fuel_max,
+        verify=job.verify.partition(":")[0],
+        pay=job.pay,
+        sellers=sellers,
+    )
+    event = sign_ask(view.keys, ask, view.stamp)
+    turn.effects.append(Publish(event))
+    return ask.trade, event
+
+
+def _judge(turn: Turn, auction: Auction) -> None:
+    """Award as soon as no quote that is still to come could be better."""
+    awarded = turn.view.directory.awarded
+
+    def rank(one: Candidate) -> tuple[object, ...]:
+        return replace(one, busy=max(one.busy, awarded[one.seller])).rank
+
+    best = min(auction.bids, key=lambda bid: rank(bid.candidate), default=None)
+    contested = any(best is None or rank(one) < rank(best.candidate) for one in auction.awaited)
+    if contested and not turn.is_due(auction.closes_at):
+        return
+    turn.purchase.auction = None
+    if contested:
+        turn.effects += [MarkSilent(one.seller) for one in auction.awaited]
+    if best:
+        _award(turn, auction.trade, auction.ask, best.candidate, patient=True, lock=best.lock)
+        return
+    pause_s = min(0.02 * 2 ** min(turn.purchase.round, 10), _LONGEST_RETRY_S)
+    jitter = 0.5 + zlib.crc32(auction.trade.encode()) / 2**32
+    turn.purchase.retry_at = turn.now + pause_s * jitter
+    turn.wake(turn.purchase.retry_at)
+    if auction.awaited:
+        _blame_silence(turn, [one.seller for one in auction.awaited])
+
+
+def _award(
+    turn: Turn, trade: str, ask: Event, winner: Candidate, *, patient: bool, lock: str | None
+) -> None:
+    """A standing offer has no lock, and so needs no hold before it is accepted."""
+    purchase, job = turn.purchase, turn.job
+    turn.abandon_award()
+    limit = turn.unspent_msat
+    if job.pay == "cashu":
+        limit = min(limit, turn.view.directory.exposure_msat(winner.seller))
+    is_leaf = job.executor != "agent" or job.depth == job.max_depth
+    hold = min(limit, cost_msat(job.fuel_max, winner.rate)) if is_leaf else limit
+    payment = "" if lock is None else None
+    award = Award(trade, ask, winner.seller, winner.rate, hold, limit, patient, lock or "", payment)
+    purchase.award = award
+    purchase.quiet_since = purchase.nudge_at = turn.now
+    purchase.give_up_at = turn.now + PATIENCE_S
+    turn.book(award, "reserve", hold if job.pay == "tab" else limit)
+    if payment is None:
+        turn.effects.append(MakeHold(award))
+
+
+def _find_nobody(turn: Turn) -> None:
+    purchase, directory = turn.purchase, turn.view.directory
+    turn.wake(turn.now + 0.25)
+    if purchase.award:
+        _blame_silence(turn, [purchase.award.seller])
+        return
+    reasons = directory.unfit(purchase.order, turn.view.stamp) | purchase.refusals
+    if purchase.fallback:
+        turn.end(purchase.fallback)
+    elif purchase.at_risk_msat:
+        turn.give_up("unserved", "no_seller", _DECLINED_HOLD)
+    elif purchase.answered and not purchase.refusals:
+        turn.wait_for("a node to come back")
+    elif reasons:
+        said = [f"{directory.name(seller)} {why}" for seller, why in reasons.items()]
+        turn.give_up("unserved", "no_seller", "; ".join(sorted(said)[:8]))
+    elif turn.now >= purchase.created_at + _FIRST_OFFER_S:
+        who = f"{directory.name(turn.job.to)} is not" if turn.job.to else "no node is"
+        turn.give_up("unserved", "no_seller", f"{who} online; `askmesh node` starts one")
+
+
+_DECLINED_HOLD = "the seller dropped the job; the hold comes back by its locktime"
+
+
+def _blame_silence(turn: Turn, sellers: list[str]) -> None:
+    names = ", ".join(turn.view.directory.name(seller) for seller in sellers)
+    cause = f" ({turn.view.trouble})" if turn.view.trouble else ""
+    _wait_or_give_up(turn, f"{names} to answer{cause}", f"{names} did not answer{cause}")
+
+
+def _wait_or_give_up(turn: Turn, what: str, message: str) -> None:
+    purchase = turn.purchase
+    turn.wake(turn.now + 1)
+    has_paid = purchase.award is not None and bool(purchase.award.payment)
+    if not (purchase.answered or has_paid) and turn.is_due(purchase.give_up_at):
+        turn.give_up("unserved", "no_seller", message)
+    elif turn.now >= purchase.created_at + 1:
+        turn.wait_for(what)
+
+
+def _time_out(turn: Turn) -> None:
+    purchase = turn.purchase
+    message = (
+        f"{turn.job.timeout_s:g} s passed while waiting for {purchase.waiting_for or 'a node'}"
+    )
+    if purchase.fallback:
+        turn.end(purchase.fallback)
+    elif purchase.started:
+        turn.give_up("failed", "timeout", message)
+    else:
+        turn.give_up("unserved", "no_seller", message)

@@ -1,0 +1,120 @@
+"""Founding a mesh, inviting to it, and joining it."""
+
+import asyncio
+import re
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from askmesh.errors import Invalid, Unavailable, UsageError
+from askmesh.home import Home
+from askmesh.planes.relay.pool import RelayPool
+from askmesh.protocol.events import Event, Kind
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.roster import NAME_PATTERN, Roster, Ticket, sign_join
+from askmesh.session import open_members
+from askmesh.settings.file import parse_settings, update_toml
+from askmesh.settings.mesh import MeshSettings
+from askmesh.trading.members import Members
+
+_ANSWER_S = 20.0
+
+
+async def found(
+    home: Home, name: str | None, relays: Sequence[str], blossom: Sequence[str], hub: str | None
+) -> None:
+    name = member_name(name)
+    _require_no_mesh(home)
+    mesh = {"relays": list(relays), "blossom": list(blossom), "testnet": None}
+    changes: dict[str, Any] = {"mesh": mesh, "hub": {"listen": hub}} if hub else {"mesh": mesh}
+    keys = home.create()
+    update_toml(home.config, changes | {"mesh": mesh | {"founder": keys.public}})
+    async with open_members(home, home.read_settings()) as members:
+        members.found({keys.public: name})
+
+
+def invite(members: Members, mesh: MeshSettings, life_s: float) -> Ticket:
+    keys, expires_at = Keys.generate(), members.clock.stamp() + int(life_s)
+    members.invite(keys.public, expires_at)
+    return Ticket(
+        founder=members.founder,
+        secret=keys.secret.hex(),
+        expires_at=expires_at,
+        relays=mesh.relays,
+        blossom=mesh.blossom,
+    )
+
+
+async def join(home: Home, text: str, name: str | None) -> Roster:
+    try:
+        ticket = Ticket.read(text)
+    except Invalid as error:
+        raise UsageError(error.message, "Paste all that `askmesh invite` printed.") from None
+    mesh = {
+        "founder": ticket.founder,
+        "relays": list(ticket.relays),
+        "blossom": list(ticket.blossom),
+    }
+    relays = parse_settings({"mesh": mesh}, "the ticket").mesh.relays
+    name = member_name(name)
+    if home.read_settings().mesh.founder != ticket.founder:
+        _require_no_mesh(home)
+    event = await _redeem(ticket, relays, home.create(), name)
+    update_toml(home.config, {"mesh": mesh | {"testnet": None}})
+    async with open_members(home, home.read_settings()) as members:
+        members.on_roster(event)
+        return members.roster
+
+
+def member_name(name: str | None) -> str:
+    if name is None:
+        return (
+            re.sub(r"[^\w-]", "", socket.gethostname().partition(".")[0]).strip("-")[:32] or "node"
+        )
+    if not re.fullmatch(NAME_PATTERN, name.strip()):
+        raise UsageError("a name is up to 32 letters, digits, spaces, dots and hyphens")
+    return name.strip()
+
+
+def _require_no_mesh(home: Home) -> None:
+    mesh = home.read_settings().mesh
+    if mesh.founder and not mesh.testnet:
+        raise UsageError(f"the home {home.path} is in a mesh already", "Use another --home.")
+
+
+async def _redeem(ticket: Ticket, relays: Sequence[str], keys: Keys, name: str) -> Event:
+    """The roster that lists the new member."""
+    holder = Keys(bytes.fromhex(ticket.secret))
+    wanted = [{"kinds": [int(Kind.ROSTER)], "authors": [ticket.founder], "limit": 1}]
+    rosters: list[Event] = []
+    async with RelayPool(relays, holder) as relay:
+        relay.subscribe("roster", wanted, rosters.append)
+        relay.send(sign_join(holder, keys, ticket.founder, name, int(time.time())))
+        give_up_at = time.monotonic() + _ANSWER_S
+        while time.monotonic() < give_up_at and not relay.refusal:
+            roster = _latest(rosters)
+            if keys.public in roster.members or holder.public in roster.spent:
+                break
+            if rosters and ticket.expires_at <= time.time():
+                break
+            await asyncio.sleep(0.05)
+        refusal, trouble = relay.refusal, None if relay.online else relay.trouble
+    if refusal:  # as a hub does the moment that the ticket is spent, be it by this very join
+        async with RelayPool(relays, keys) as relay:
+            with suppress(Unavailable):
+                rosters += await relay.query(wanted)
+    roster = _latest(rosters)
+    if keys.public in roster.members:
+        return max(rosters, key=lambda event: event.created_at)
+    is_spent = holder.public in roster.spent or ticket.expires_at <= time.time()
+    if reason := refusal or (is_spent and roster.ticket_refusal(holder.public, int(time.time()))):
+        raise Unavailable(f"the mesh refuses the ticket: {reason}", "Ask for a new one.")
+    cause = f"no relay can be reached: {trouble}" if trouble else "the founder does not answer"
+    raise Unavailable(cause, "Have the founder run `askmesh node`, then run this again.")
+
+
+def _latest(rosters: list[Event]) -> Roster:
+    latest = max(rosters, key=lambda event: event.created_at, default=None)
+    return Roster.decode(latest.content) if latest else Roster()

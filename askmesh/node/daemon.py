@@ -1,0 +1,131 @@
+"""The daemon: a home's executors, offered to its mesh."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from askmesh.errors import Unavailable, UsageError
+from askmesh.executors.agent.executor import AgentExecutor
+from askmesh.executors.llm import LlmExecutor
+from askmesh.executors.models.registry import Models
+from askmesh.executors.wasm.executor import WasmExecutor
+from askmesh.executors.wasm.pool import Pool
+from askmesh.home import Home
+from askmesh.node.hosting import host_hub
+from askmesh.ports import Executor
+from askmesh.protocol.offers import Offer
+from askmesh.protocol.wire import ExecutorName
+from askmesh.session import Session, open_members
+from askmesh.trading.trader import Trader
+
+log = logging.getLogger(__name__)
+
+_SETTINGS_CHECK_S = 0.5
+
+
+class Node:
+    def __init__(self, session: Session, pool: Pool, models: Models, agent: AgentExecutor) -> None:
+        self.trader: Trader = session.trader
+        self._home, self._settings = session.home, session.settings
+        self._pool, self._models, self._agent = pool, models, agent
+        executors: dict[ExecutorName, Executor] = {
+            "wasm": WasmExecutor(pool),
+            "agent": agent,
+            "llm": LlmExecutor(models),
+        }
+        sold = {
+            name: one for name, one in executors.items() if name in self._settings.node.executors
+        }
+        self.selling, self._offering = self.trader.sell(sold, self._offer())
+        self.trader.desk.spawn(models.watch(self._revise_offer))
+        self.trader.desk.spawn(self._follow_settings())
+
+    @property
+    def name(self) -> str:
+        return self.trader.sellers.directory.name(self.trader.desk.keys.public)
+
+    async def listed(self) -> None:
+        """Wait until a relay has the node's offer, however long that takes."""
+        relay, said = self.trader.desk.relay, None
+        while True:
+            with suppress(TimeoutError, Unavailable):
+                await asyncio.wait_for(self.trader.online.wait(), 2)
+                await relay.publish(self._offering.signed())
+                return
+            if (trouble := relay.refusal or relay.trouble) != said:
+                log.warning("still trying to reach the mesh: %s", said := trouble)
+            await asyncio.sleep(0.2)
+
+    async def drain(self) -> None:
+        """Jobs that outlast the wait go on from their last saved step at the next start."""
+        self._offering.withdraw()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.selling.drain(), self._settings.node.drain_s)
+
+    def _offer(self) -> Offer:
+        settings, node = self._settings, self._settings.node
+        return Offer(
+            name=self.name,
+            rates=node.rates_offered,
+            slots=node.slots,
+            max_depth=node.max_depth,
+            max_memory_bytes=settings.wasm.max_memory_bytes,
+            models=self._models.offers,
+            profiles=self._agent.profiles,
+            runtimes=self._pool.runtimes,
+            mints=settings.payments.mints,
+            open=node.open,
+            free=node.open and node.free_msat_per_day > 0,
+        )
+
+    def _revise_offer(self) -> None:
+        self._offering.change(self._offer())
+
+    async def _follow_settings(self) -> None:
+        """A revoked permission or a lowered cap bites at once. The rest waits for a restart."""
+        seen = None
+        while True:
+            with suppress(OSError):
+                changed_at = self._home.config.stat().st_mtime_ns
+                if seen not in (None, changed_at):
+                    self._reload()
+                seen = changed_at
+            await asyncio.sleep(_SETTINGS_CHECK_S)
+
+    def _reload(self) -> None:
+        try:
+            settings = self._home.read_settings()
+            self._agent.reload(settings.agent)
+        except UsageError as error:
+            log.error("kept the old settings: %s", error)
+            return
+        self.selling.shop.settings = settings
+        self._revise_offer()
+        log.info("read the settings again")
+
+
+@asynccontextmanager
+async def run_node(home: Home) -> AsyncIterator[Node]:
+    settings = home.read_settings()
+    async with AsyncExitStack() as stack:
+        members = await stack.enter_async_context(open_members(home, settings))
+        stack.enter_context(home.exclusive("node"))
+        if settings.hub.listen:
+            await stack.enter_async_context(host_hub(home, settings.hub, members))
+        session = Session(home, settings, stack)
+        pool = await stack.enter_async_context(Pool(settings.wasm, workers=settings.node.slots))
+        purse = (
+            session.wallet if any(model.ecash_mint for model in settings.models.values()) else None
+        )
+        models = await stack.enter_async_context(Models(settings.models, purse))
+        agent = AgentExecutor(
+            settings.agent, settings.oversight, home.path, models, pool, pool.runtimes
+        )
+        await stack.enter_async_context(agent)
+        for name, trouble in (await models.probe()).items():
+            if trouble:
+                log.warning("the model %s is not offered for now: %s", name, trouble)
+        (await session.open(members, pool)).start()
+        session.tend_ecash()
+        yield Node(session, pool, models, agent)

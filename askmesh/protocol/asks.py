@@ -1,0 +1,73 @@
+"""Kind 30810: a buyer's public ask. It holds what pricing needs, and nothing of the job."""
+
+from typing import Annotated
+
+from pydantic import Field, ValidationError
+
+from askmesh.errors import Invalid
+from askmesh.protocol.events import PROTOCOL, Event, Kind, sign
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.offers import RATE_UNIT
+from askmesh.protocol.wire import (
+    Count,
+    ExecutorName,
+    Fuel,
+    Hex32,
+    Name,
+    Pay,
+    Rate,
+    TradeId,
+    Wire,
+    first_problem,
+)
+
+ASK_LIFE_S = 600
+
+
+class Ask(Wire):
+    trade: TradeId
+    """The job's id and the round. A job is asked for anew each time it needs a seller."""
+    commit: Hex32
+    executor: ExecutorName
+    bid: Rate
+    """The highest rate that the buyer will pay."""
+    deadline: Count
+    fuel_max: Fuel
+    verify: Name
+    pay: Pay
+    sellers: Annotated[list[Hex32], Field(max_length=16)]
+    """Those invited to quote: none, when a standing offer is accepted along with the ask."""
+
+
+def job_of(trade: str) -> str:
+    return trade.partition(".")[0]
+
+
+def sign_ask(keys: Keys, ask: Ask, created_at: int) -> Event:
+    tags = [
+        ["d", ask.trade],
+        ["commit", ask.commit],
+        ["executor", ask.executor],
+        ["bid", RATE_UNIT, str(ask.bid)],
+        ["deadline", str(ask.deadline)],
+        ["fuel_max", str(ask.fuel_max)],
+        ["verify", ask.verify],
+        ["pay", ask.pay],
+        ["expiration", str(created_at + ASK_LIFE_S)],
+        ["t", PROTOCOL],
+        *(["p", seller] for seller in ask.sellers),
+    ]
+    return sign(keys, Kind.ASK, tags, "", created_at)
+
+
+def read_ask(event: Event) -> Ask:
+    tags = {tag[0]: tag[-1] for tag in event.tags if tag}
+    if event.kind != Kind.ASK or PROTOCOL not in event.tag_values("t"):
+        raise Invalid(f"the event is not an {PROTOCOL} ask")
+    if event.tag("bid") != RATE_UNIT:
+        raise Invalid(f"the ask does not bid in {RATE_UNIT}")
+    fields = tags | {"trade": tags.get("d"), "sellers": event.tag_values("p")}
+    try:
+        return Ask.model_validate(fields, strict=False, extra="ignore")
+    except ValidationError as error:
+        raise Invalid(f"malformed ask: {first_problem(error)}") from None

@@ -1,0 +1,122 @@
+"""A receipt bundle: a job's tree in one JSON file, which anyone can check offline."""
+
+import base64
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue
+
+from askmesh.errors import Invalid
+from askmesh.limits import MAX_DOCUMENT_BYTES
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.proofs import Deal, Examiner, Load, read_deal
+from askmesh.protocol.receipts import Proof
+from askmesh.protocol.results import Result
+from askmesh.protocol.wasm import WasmTask
+from askmesh.protocol.wire import Hex32, Wire
+
+Find = Callable[[Body], Awaitable[bytes | None]]
+
+
+class Bundle(Wire):
+    format: Literal["askmesh-bundle/1"]
+    result: JsonValue
+    """For people to read. It must be just what the proofs show."""
+    proof: Proof
+    checks: Annotated[tuple[Proof, ...], Field(max_length=2)]
+    """The other runs of a verified job."""
+    bodies: dict[Hex32, str]
+    """In base64: each result too large to be inline, and what WASM jobs need to run again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    result: Result
+    deals: dict[str, Deal]
+    tasks: dict[str, WasmTask]
+    """By job id, for the WASM jobs whose task is there."""
+    bodies: dict[str, bytes]
+
+
+async def make_bundle(proof: Proof, checks: Sequence[Proof], load: Load, find: Find) -> Bundle:
+    contents = await _gather(proof, checks, load, find)
+    return Bundle(
+        format="askmesh-bundle/1",
+        result=contents.result.to_json(),
+        proof=proof,
+        checks=tuple(checks),
+        bodies={name: base64.b64encode(data).decode() for name, data in contents.bodies.items()},
+    )
+
+
+async def check_bundle(bundle: Bundle) -> Contents:
+    """Raises `Invalid` for the first thing that is wrong."""
+
+    async def find(body: Body) -> bytes | None:
+        text = bundle.bodies.get(body.sha256)
+        return None if text is None else _decode(text, body)
+
+    async def load(body: Body) -> bytes:
+        if (data := await find(body)) is None:
+            raise Invalid(f"the body {body.sha256[:12]} is missing")
+        return data
+
+    contents = await _gather(bundle.proof, bundle.checks, load, find)
+    if extra := bundle.bodies.keys() - contents.bodies.keys():
+        raise Invalid(f"the body {min(extra)[:12]} belongs to no job")
+    if place := _difference(bundle.result, contents.result.to_json(), "result"):
+        raise Invalid(f"{place} is not what the receipts show")
+    return contents
+
+
+async def _gather(proof: Proof, checks: Sequence[Proof], load: Load, find: Find) -> Contents:
+    bodies: dict[str, bytes] = {}
+
+    async def needed(body: Body) -> bytes:
+        bodies[body.sha256] = await load(body)
+        return bodies[body.sha256]
+
+    async def wanted(body: Body | None) -> bytes | None:
+        if body is None or body.data is not None:
+            return body.data if body else None
+        if body.size <= MAX_DOCUMENT_BYTES and (data := await find(body)) is not None:
+            bodies[body.sha256] = data
+        return bodies.get(body.sha256)
+
+    examiner = Examiner(needed)
+    root = read_deal(proof)
+    result = await examiner.result(root)
+    others = [read_deal(check) for check in checks]
+    if any((other.job.task, other.buyer) != (root.job.task, root.buyer) for other in others):
+        raise Invalid("a check is a run of another job")
+    result = replace(result, checks=tuple([await examiner.result(other) for other in others]))
+    tasks = {}
+    for job_id, deal in examiner.deals.items():
+        if deal.job.executor == "wasm" and (text := await wanted(deal.job.task)):
+            task = tasks[job_id] = WasmTask.decode(text)
+            for part in (task.program, task.input, task.files):
+                await wanted(part)
+    return Contents(result, examiner.deals, tasks, bodies)
+
+
+def _decode(text: str, body: Body) -> bytes:
+    try:
+        data = base64.b64decode(text, validate=True)
+    except ValueError:
+        data = b""
+    if not body.matches(data) or base64.b64encode(data).decode() != text:
+        raise Invalid(f"the body {body.sha256[:12]} does not match its hash")
+    return data
+
+
+def _difference(shown: JsonValue, proven: JsonValue, place: str) -> str | None:
+    """Where two JSON values first differ."""
+    if isinstance(shown, dict) and isinstance(proven, dict) and shown.keys() == proven.keys():
+        pairs = [(f"{place}.{key}", shown[key], proven[key]) for key in proven]
+    elif isinstance(shown, list) and isinstance(proven, list) and len(shown) == len(proven):
+        pairs = [(f"{place}[{n}]", shown[n], proven[n]) for n in range(len(proven))]
+    else:
+        return None if json.dumps(shown) == json.dumps(proven) else place
+    return next(filter(None, (_difference(a, b, at) for at, a, b in pairs)), None)

@@ -1,0 +1,100 @@
+"""Joins a home to its mesh: the real planes, plugged into a trader."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from askmesh.errors import UsageError
+from askmesh.home import NO_MESH_ADVICE, Home, Presence
+from askmesh.planes.blobs.store import BlobStore
+from askmesh.planes.clock import SystemClock
+from askmesh.planes.relay.pool import RelayPool
+from askmesh.planes.settlement.tab import Tab
+from askmesh.ports import Sandbox, Settlement, Trade
+from askmesh.protocol.wire import Pay
+from askmesh.settings.file import Settings
+from askmesh.storage.database import connect
+from askmesh.trading.members import Members
+from askmesh.trading.trader import Trader
+
+if TYPE_CHECKING:
+    from askmesh.planes.settlement.cashu import Cashu
+    from askmesh.planes.settlement.wallet import Wallet
+
+
+@asynccontextmanager
+async def open_members(home: Home, settings: Settings) -> AsyncIterator[Members]:
+    keys = home.keys
+    if settings.mesh.founder is None:
+        raise UsageError(f"the home {home.path} is in no mesh yet", NO_MESH_ADVICE)
+    with closing(connect(home.database)) as db:
+        yield Members(db, keys, settings.mesh.founder, SystemClock())
+
+
+class Session:
+    """Whoever opens a session starts its trader."""
+
+    trader: Trader
+
+    def __init__(self, home: Home, settings: Settings, stack: AsyncExitStack) -> None:
+        self.home = home
+        self.settings = settings
+        self._stack = stack
+        self._money = AsyncExitStack()
+
+    async def open(self, members: Members, referee: Sandbox | None) -> Trader:
+        """Everything closes with the stack."""
+        home, settings, stack = self.home, self.settings, self._stack
+        mesh, cache = settings.mesh, home.path / "blobs"
+        if not mesh.relays:
+            raise UsageError(f"{home.config} names no relay", "Set mesh.relays.")
+        presence = stack.enter_context(closing(Presence(home)))
+        relay = await stack.enter_async_context(RelayPool(mesh.relays, home.keys))
+        blobs = BlobStore(mesh.blossom, home.keys, cache, cache_bytes=settings.storage.cache_bytes)
+        await stack.enter_async_context(blobs)
+        await stack.enter_async_context(self._money)
+        self.trader = Trader(
+            keys=home.keys,
+            settings=settings,
+            db=members.db,
+            members=members,
+            presence=presence,
+            clock=members.clock,
+            relay=relay,
+            blobs=blobs,
+            settlement=self._settlement,
+            referee=referee,
+        )
+        stack.push_async_callback(self.trader.close)
+        return self.trader
+
+    @cached_property
+    def wallet(self) -> "Wallet":
+        from askmesh.planes.settlement.wallet import Wallet
+
+        wallet = Wallet(self.home.database, self.home.keys, self.settings.payments)
+        return self._money.push_async_exit(wallet)
+
+    @cached_property
+    def cashu(self) -> "Cashu":
+        from askmesh.planes.settlement.cashu import Cashu
+
+        desk = self.trader.desk
+        cashu = Cashu(self.wallet, desk.keys, self.settings.payments, desk.clock)
+        cashu.on_taken = self._on_taken
+        desk.spawn(cashu.tend())
+        return cashu
+
+    def tend_ecash(self) -> None:
+        """Have interrupted payments finished and old holds refunded, if this home has any."""
+        query = """SELECT EXISTS (SELECT * FROM wallet_holds WHERE NOT is_reported)
+                       OR EXISTS (SELECT * FROM wallet_operations WHERE done_at IS NULL)"""
+        if self.settings.payments.mints or self.trader.desk.store.db.execute(query).fetchone()[0]:
+            self._settlement("cashu")
+
+    def _settlement(self, pay: Pay) -> Settlement:
+        return self.cashu if pay == "cashu" else Tab()
+
+    def _on_taken(self, trade: Trade, msat: int) -> None:
+        self.trader.buying.on_taken(trade, msat)

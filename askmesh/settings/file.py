@@ -1,0 +1,99 @@
+"""Reads `config.toml`, and changes it without disturbing what its owner wrote."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from askmesh.errors import UsageError
+from askmesh.protocol.wire import Name, first_problem
+from askmesh.settings.agent import AgentSettings
+from askmesh.settings.base import Section
+from askmesh.settings.hub import HubSettings
+from askmesh.settings.mesh import MeshSettings, NodeSettings, StorageSettings
+from askmesh.settings.models import ModelSettings
+from askmesh.settings.oversight import OversightSettings
+from askmesh.settings.payments import PaymentSettings
+from askmesh.settings.wasm import WasmSettings
+
+
+class Settings(Section):
+    mesh: MeshSettings = Field(default_factory=MeshSettings)
+    node: NodeSettings = Field(default_factory=NodeSettings)
+    models: dict[Name, ModelSettings] = {}
+    agent: AgentSettings = Field(default_factory=AgentSettings)
+    oversight: OversightSettings = Field(default_factory=OversightSettings)
+    wasm: WasmSettings = Field(default_factory=WasmSettings)
+    payments: PaymentSettings = Field(default_factory=PaymentSettings)
+    hub: HubSettings = Field(default_factory=HubSettings)
+    storage: StorageSettings = Field(default_factory=StorageSettings)
+
+    @model_validator(mode="after")
+    def _bound_strangers(self) -> Self:
+        if self.node.open and not (self.payments.mints or self.node.free_msat_per_day):
+            raise ValueError("node.open needs payments.mints or node.free_msat_per_day")
+        if self.node.open and not all(self.node.rates_offered.values()):
+            raise ValueError("node.open needs rates above 0, or no quota would bound strangers")
+        return self
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def parse_settings(values: Mapping[str, Any], source: object) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, which says less.
+        unknown = [one["loc"] for one in error.errors() if one["type"] == "extra_forbidden"]
+        problem = _unknown_key(unknown[0]) if unknown else first_problem(error)
+        raise UsageError(f"{source}: {problem}") from None
+
+
+def update_toml(path: Path, changes: Mapping[str, Any]) -> None:
+    """Merge tables into the file, keeping its comments. A value of None removes its key."""
+    import tomlkit
+
+    document = tomlkit.parse(path.read_text(encoding="utf-8-sig") if path.exists() else "")
+    _merge(document, changes)
+    parse_settings(document.unwrap(), path)
+    draft = path.with_suffix(".new")
+    draft.write_text(tomlkit.dumps(document), encoding="utf-8")
+    draft.replace(path)
+
+
+def _merge(table: MutableMapping[str, Any], changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
+        if value is None:
+            table.pop(key, None)
+        elif isinstance(value, Mapping):
+            _merge(table.setdefault(key, {}), value)
+        else:
+            table[key] = value
+
+
+def _unknown_key(place: tuple[int | str, ...]) -> str:
+    section: type[BaseModel] = Settings
+    for part in place[:-1]:
+        if field := section.model_fields.get(str(part)):
+            section = _section_in(field.annotation) or section
+    nearest = difflib.get_close_matches(str(place[-1]), section.model_fields, n=1, cutoff=0)
+    hint = f"; the nearest known key is {nearest[0]}" if nearest else ""
+    return f"unknown key {'.'.join(map(str, place))}{hint}"
+
+
+def _section_in(annotation: object) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)

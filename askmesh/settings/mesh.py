@@ -1,0 +1,92 @@
+"""`[mesh]`, `[node]` and `[storage]`: where the mesh is, what this node sells, what it keeps."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from askmesh.limits import MAX_CHILDREN, MAX_DEPTH, MIB
+from askmesh.protocol.nip19 import decode_key
+from askmesh.protocol.wire import ExecutorName, Msat, Rate
+from askmesh.settings.base import Section
+from askmesh.settings.hub import host_and_port
+
+
+def _server_url(text: str, plain: str, secure: str) -> str:
+    """A pasted address, in the scheme that it is used with. A hub serves both on one port."""
+    text = text.strip().rstrip("/")
+    url = urlsplit(text)
+    scheme = {"http": plain, "ws": plain, "https": secure, "wss": secure}.get(url.scheme)
+    if scheme is None or not url.hostname or url.port == 0 or len(text) > 500:
+        raise ValueError(f"{text!r} is not an address that starts with {plain}:// or {secure}://")
+    return url._replace(scheme=scheme).geturl()
+
+
+def relay_url(text: str) -> str:
+    return _server_url(text, "ws", "wss")
+
+
+def http_url(text: str) -> str:
+    return _server_url(text, "http", "https")
+
+
+def listen_address(text: str) -> str:
+    host_and_port(text.strip())
+    return text.strip()
+
+
+def _public_key(text: object) -> str:
+    if (key := decode_key(str(text), "npub")) is None:
+        raise ValueError("it is not a public key, in hex or as an npub")
+    return key.hex()
+
+
+PublicKey = Annotated[str, BeforeValidator(_public_key)]
+
+
+class MeshSettings(Section):
+    founder: PublicKey | None = None
+    relays: Annotated[
+        tuple[Annotated[str, AfterValidator(relay_url)], ...], Field(max_length=8)
+    ] = ()
+    blossom: Annotated[
+        tuple[Annotated[str, AfterValidator(http_url)], ...], Field(max_length=8)
+    ] = ()
+    testnet: bool = False
+    """Set by `askmesh testnet`, which may then replace this table."""
+
+
+class Rates(Section):
+    """In msat per 10^9 fuel."""
+
+    wasm: Rate = 10
+    agent: Rate = 10**9
+    llm: Rate = 10**9
+
+
+class NodeSettings(Section):
+    slots: Annotated[int, Field(ge=1, le=4096)] = 4
+    executors: Annotated[tuple[ExecutorName, ...], Field(min_length=1)] = ("wasm", "agent", "llm")
+    rates: Rates = Rates()
+    max_depth: Annotated[int, Field(ge=0, le=MAX_DEPTH)] = 3
+    max_children: Annotated[int, Field(ge=0, le=MAX_CHILDREN)] = 64
+    daily_cap_msat: Msat | None = None
+    """For each member but the node's owner."""
+    daily_caps_msat: dict[str, Msat] = {}
+    """For single members, by name or key."""
+    open: bool = False
+    free_msat_per_day: Msat = 0
+    """What all strangers together may use without paying."""
+    drain_s: Annotated[float, Field(ge=0)] = 30
+    metrics: Annotated[str, AfterValidator(listen_address)] | None = None
+
+    @property
+    def rates_offered(self) -> dict[ExecutorName, int]:
+        return {name: getattr(self.rates, name) for name in self.executors}
+
+
+class StorageSettings(Section):
+    keep_days: Annotated[float, Field(gt=0)] = 90
+    keep_jobs: Annotated[int, Field(ge=1)] = 200_000
+    keep_result_bytes: Annotated[int, Field(ge=0)] = 8192 * MIB
+    cache_bytes: Annotated[int, Field(ge=0)] = 4096 * MIB

@@ -1,0 +1,328 @@
+"""Drives this process's purchases."""
+
+import asyncio
+import base64
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from askmesh.errors import AskmeshError, StorageError, Unavailable
+from askmesh.market import buyer
+from askmesh.market.effects import Resumed, Tick
+from askmesh.market.orders import Order
+from askmesh.market.purchase import (
+    AwaitRoom,
+    Award,
+    Block,
+    CancelRuns,
+    Concluded,
+    CrossCheck,
+    Effect,
+    Examine,
+    Heard,
+    Held,
+    Input,
+    MakeHold,
+    MarkSilent,
+    NotHeld,
+    Publish,
+    Purchase,
+    Recall,
+    Reconnected,
+    Tell,
+    View,
+    Withdrawn,
+)
+from askmesh.ports import Trade
+from askmesh.protocol.asks import job_of
+from askmesh.protocol.events import Event, Kind
+from askmesh.protocol.messages import Decline, Quote, Settled, ToBuyer
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.receipts import Delivery, read_receipt, receipt_tag
+from askmesh.protocol.results import Result
+from askmesh.storage.database import transaction
+from askmesh.trading import ledger
+from askmesh.trading.desk import Desk
+from askmesh.trading.driver import Driver
+from askmesh.trading.examining import examine
+from askmesh.trading.purchases import Purchases, as_paid
+from askmesh.trading.sellers import Sellers
+
+log = logging.getLogger(__name__)
+
+_RECALL_BATCH = 200
+
+
+class Presence(Protocol):
+    """Which of a home's processes are alive."""
+
+    token: str
+
+    def is_alive(self, token: str) -> bool: ...
+
+
+@dataclass(frozen=True, slots=True)
+class News:
+    """What one saved step means to those who follow a purchase."""
+
+    purchase: Purchase
+    events: list[RunEvent]
+    result: Result | None
+
+
+Follower = Callable[[News | StorageError], None]
+CrossChecker = Callable[["Buying", Purchase], Awaitable[Concluded]]
+
+
+class Buying(Driver[Purchase, Input, Effect]):
+    def __init__(
+        self, desk: Desk, sellers: Sellers, presence: Presence, cross_check: CrossChecker
+    ) -> None:
+        super().__init__(desk)
+        self.sellers = sellers
+        self.purchases = Purchases(desk.store.db)
+        self.followers: dict[str, list[Follower]] = {}
+        self._presence = presence
+        self._cross_check = cross_check
+        self._results: dict[str, Result] = {}
+        self._awaiting_room: dict[str, None] = {}
+        self._to_recall: list[str] = []
+
+    def start(self, order: Order) -> None:
+        """Buy a job whose id is new."""
+        purchase = buyer.new_purchase(order, self.desk.clock.now())
+        self.drive(order.job.id, purchase, Resumed(), is_new=True)
+
+    def find(self, job_id: str) -> Purchase | None:
+        return self.states.get(job_id) or self.purchases.load(job_id)
+
+    def cancel(self, job_id: str) -> None:
+        if self.adopt(job_id):
+            self.feed(job_id, Withdrawn())
+        elif self.purchases.owner(job_id):
+            self.desk.store.execute("INSERT OR IGNORE INTO cancels VALUES (?)", job_id)
+
+    def adopt(self, job_id: str) -> bool:
+        """Drive an open purchase here if its process is gone. Says whether it is driven here."""
+        owner = None if job_id in self.states else self.purchases.owner(job_id)
+        if owner and self._is_gone(owner):
+            self._take_over([(job_id, owner)])
+        return job_id in self.states
+
+    def adopt_all(self, *, roots_only: bool = False) -> list[Purchase]:
+        """Drive all that dead processes left. Children are for the home's node to take up."""
+        owners = [owner for owner in self.purchases.owners() if self._is_gone(owner)]
+        return self._take_over(
+            [pair for owner in owners for pair in self.purchases.left_by(owner, roots_only)]
+        )
+
+    def obey_cancels(self) -> None:
+        for (job_id,) in self.desk.store.db.execute("SELECT job FROM cancels").fetchall():
+            if job_id in self.states or not self.purchases.owner(job_id):
+                self.feed(job_id, Withdrawn())
+                self.desk.store.execute("DELETE FROM cancels WHERE job = ?", job_id)
+
+    def on_online(self) -> None:
+        for job_id in list(self.states):
+            self.feed(job_id, Reconnected())
+
+    def on_message(self, seller: str, message: ToBuyer) -> None:
+        self._route(seller, message.trade, Heard(seller, message))
+
+    def on_receipt(self, event: Event) -> None:
+        delivery = read_receipt(self.desk.keys, event)
+        self._route(event.pubkey, delivery.receipt.trade, delivery)
+
+    def on_taken(self, trade: Trade, msat: int) -> None:
+        """A seller has claimed a hold. Unless a receipt for it is still awaited, that is theft."""
+        purchase = self.find(job_of(trade.id))
+        is_current = purchase and purchase.award and purchase.award.trade == trade.id
+        if not is_current and not ledger.was_paid(self.desk.store.db, trade.seller, trade.id):
+            self.sellers.block(
+                trade.seller, f"it took {msat} msat for {trade.id} with no result", None
+            )
+
+    def _route(self, seller: str, trade: str, signal: Heard | Delivery) -> None:
+        purchase = self.states.get(job_of(trade))
+        if purchase:
+            self.sellers.mark_heard(seller)
+            self.feed(job_of(trade), signal)
+        is_current = purchase and purchase.award and purchase.award.trade == trade
+        if is_current or (
+            isinstance(signal, Heard) and isinstance(signal.message, Quote | Decline)
+        ):
+            return
+        # The seller is still at a trade that is closed here, so it has missed the last word.
+        if (paid := ledger.was_paid(self.desk.store.db, seller, trade)) is not None:
+            self.desk.post.send(seller, Settled(trade=trade, paid=paid))
+
+    def _is_gone(self, owner: str) -> bool:
+        return owner != self._presence.token and not self._presence.is_alive(owner)
+
+    def _take_over(self, orphans: list[tuple[str, str]]) -> list[Purchase]:
+        if not orphans:
+            return []
+        with transaction(self.desk.store.db):
+            me = self._presence.token
+            taken = [
+                job_id for job_id, owner in orphans if self.purchases.take_over(job_id, owner, me)
+            ]
+        purchases = [purchase for purchase in map(self.purchases.load, taken) if purchase]
+        for purchase in purchases:
+            self.drive(purchase.order.job.id, purchase, Resumed())
+        return purchases
+
+    def _step(
+        self, state: Purchase, signal: Input | Tick | Resumed
+    ) -> tuple[Purchase, list[Effect]]:
+        desk, relay = self.desk, self.desk.relay
+        view = View(
+            desk.clock.now(),
+            desk.clock.stamp(),
+            desk.keys,
+            self.sellers.directory,
+            relay.online,
+            relay.trouble,
+            relay.refusal,
+        )
+        return buyer.step(state, signal, view)
+
+    def _save(self, state: Purchase) -> None:
+        self.purchases.save(state, self._presence.token, self.desk.clock.now())
+
+    def _moved(self, key: str, old: Purchase | None, new: Purchase | None) -> None:
+        left, joined = _seller_at_work(old), _seller_at_work(new)
+        if left == joined:
+            return
+        awarded = self.sellers.directory.awarded
+        if joined:
+            awarded[joined] += 1
+            self._awaiting_room.pop(key, None)
+        if left:
+            awarded[left] -= 1
+            if self._awaiting_room:
+                asyncio.get_running_loop().call_soon(self._use_room)
+
+    def _use_room(self) -> None:
+        while self._awaiting_room:
+            del self._awaiting_room[job_id := next(iter(self._awaiting_room))]
+            if job_id in self.states:
+                self.feed(job_id, Tick())
+                return
+
+    def _stage(self, key: str, old: Purchase, new: Purchase, effects: list[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Tell():
+                    self.desk.store.stage(partial(self.purchases.add_event, key, effect.event))
+                case MarkSilent():
+                    self.sellers.mark_silent(effect.seller)
+                case Block():
+                    self.sellers.block(effect.seller, effect.reason, effect.evidence)
+                case AwaitRoom():
+                    self._awaiting_room[key] = None
+        ending = new.ending
+        if ending and not old.ending and ending.status == "completed" and ending.seller:
+            self.sellers.credit(ending.seller, new.paid_msat)
+
+    def _act(self, key: str, state: Purchase, effects: list[Effect]) -> None:
+        events = []
+        for effect in effects:
+            match effect:
+                case Tell():
+                    events.append(effect.event)
+                case Publish():
+                    self.desk.post.publish(effect.event)
+                case MakeHold():
+                    self.desk.spawn(self._hold(state, effect.award))
+                case Examine():
+                    self.desk.spawn(self._examine(state, effect))
+                case Recall():
+                    self._recall(effect.award)
+                case CrossCheck():
+                    self.desk.spawn(self._conclude(state))
+                case CancelRuns():
+                    for run in self.purchases.parts_of(key):
+                        self.cancel(run.order.job.id)
+        if events:
+            result = self._results.pop(key, None) if events[-1].type == "ended" else None
+            self._notify(key, News(state, events, result and as_paid(result, state)))
+
+    def _unsaved(self, key: str, lost: Purchase, error: StorageError) -> None:
+        self._results.pop(key, None)
+        self._notify(key, error)
+
+    def _notify(self, key: str, news: News | StorageError) -> None:
+        for follower in list(self.followers.get(key, ())):
+            follower(news)
+
+    async def _hold(self, purchase: Purchase, award: Award) -> None:
+        job = purchase.order.job
+        try:
+            hold = await self.desk.settlement(job.pay).hold(
+                Trade(award.trade, self.desk.keys.public, award.seller),
+                award.lock,
+                wanted_msat=award.hold_msat,
+                limit_msat=award.limit_msat,
+                time_left_s=max(0.0, purchase.deadline - self.desk.clock.now()),
+            )
+        except AskmeshError as error:
+            self.feed(job.id, NotHeld(award.trade, f"{error.message}. {error.advice}".rstrip(". ")))
+        else:
+            self.feed(job.id, Held(award.trade, hold.payment, hold.spendable_msat))
+
+    async def _examine(self, purchase: Purchase, effect: Examine) -> None:
+        job_id, store = purchase.order.job.id, self.desk.store
+        try:
+            findings = await examine(self.desk, purchase, effect.award, effect.proof)
+        except StorageError as error:
+            self._notify(job_id, error)
+            self.resume_later(job_id)
+            return
+        current = self.states.get(job_id)
+        if current is None or current.delivery != effect.proof:
+            return
+        self.feed(job_id, findings.outcome)
+        if findings.bodies:
+            store.stage(partial(self.purchases.keep, job_id, findings.bodies))
+        if (result := findings.result) and self.states[job_id].ending:
+            self._results[job_id] = result
+            if purchase.order.conversation and result.conversation and result.status == "completed":
+                text = base64.b64encode(result.conversation).decode()
+                store.stage(
+                    partial(self.purchases.conversations.put, purchase.order.conversation, text)
+                )
+
+    async def _conclude(self, purchase: Purchase) -> None:
+        try:
+            self.feed(purchase.order.job.id, await self._cross_check(self, purchase))
+        except StorageError:
+            self.resume_later(purchase.order.job.id)
+
+    def _recall(self, award: Award) -> None:
+        keys = self.desk.keys
+        if not self._to_recall:
+            self.desk.spawn(self._fetch_receipts())
+        self._to_recall.append(receipt_tag(keys, award.seller, keys.public, award.trade))
+
+    async def _fetch_receipts(self) -> None:
+        tags, self._to_recall = self._to_recall, []
+        for start in range(0, len(tags), _RECALL_BATCH):
+            wanted = {"kinds": [int(Kind.RECEIPT)], "#d": tags[start : start + _RECALL_BATCH]}
+            try:
+                events = await self.desk.relay.query([wanted])
+            except Unavailable:
+                return  # the machines ask again
+            for event in events:
+                try:
+                    self.on_receipt(event)
+                except AskmeshError as error:
+                    log.info("dropped a receipt from %s: %s", event.pubkey[:8], error)
+
+
+def _seller_at_work(purchase: Purchase | None) -> str | None:
+    if purchase and purchase.award and not (purchase.ending or purchase.delivery):
+        return purchase.award.seller
+    return None

@@ -1,0 +1,136 @@
+"""Runs many copies of one state machine. A step is saved, and only then acted on."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+from askmesh.errors import StorageError
+from askmesh.market.effects import Book, Resumed, Send, Tick, Wake
+from askmesh.trading import ledger
+from askmesh.trading.desk import Desk
+
+RETRY_SAVE_S = 5.0
+
+
+class Machine(Protocol):
+    @property
+    def is_open(self) -> bool: ...
+
+
+State = TypeVar("State", bound=Machine)
+Input = TypeVar("Input")
+Effect = TypeVar("Effect")
+
+
+class Driver(ABC, Generic[State, Input, Effect]):
+    """A state holds all that it still owes, so `Resumed` brings back what a crash cut short."""
+
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self.states: dict[str, State] = {}
+        self._saved: dict[str, State | None] = {}  # for each state that has moved on since
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._is_closed = False
+
+    @abstractmethod
+    def _step(self, state: State, signal: Input | Tick | Resumed) -> tuple[State, list[Effect]]: ...
+
+    @abstractmethod
+    def _save(self, state: State) -> None: ...
+
+    @abstractmethod
+    def _moved(self, key: str, old: State | None, new: State | None) -> None:
+        """Keep any running totals in step with the states."""
+
+    @abstractmethod
+    def _stage(self, key: str, old: State, new: State, effects: list[Effect]) -> None:
+        """Stage what must be saved along with the state."""
+
+    @abstractmethod
+    def _act(self, key: str, state: State, effects: list[Effect]) -> None: ...
+
+    @abstractmethod
+    def _unsaved(self, key: str, lost: State, error: StorageError) -> None:
+        """The steps that led to `lost` have been undone."""
+
+    def drive(
+        self, key: str, state: State, signal: Input | Resumed, *, is_new: bool = False
+    ) -> None:
+        """Take up a state: a new one, or one from the store."""
+        self._set(key, state)
+        if is_new:
+            self._mark(key, None)
+        self.feed(key, signal)
+
+    def feed(self, key: str, signal: Input | Tick | Resumed) -> None:
+        old = self.states.get(key)
+        if old is None or self._is_closed:
+            return
+        new, effects = self._step(old, signal)
+        self._set(key, new)
+        if new != old:
+            self._mark(key, old)
+        now, store = self.desk.clock.now(), self.desk.store
+        wake_at = None
+        for effect in effects:
+            if isinstance(effect, Book):
+                store.stage(partial(ledger.book, store.db, effect, now))
+            elif isinstance(effect, Wake):
+                wake_at = effect.at
+        self._set_timer(key, None if wake_at is None else wake_at - now, Tick())
+        self._stage(key, old, new, effects)
+        store.then(partial(self._after_save, key, new, effects))
+
+    def resume_later(self, key: str) -> None:
+        """Try again what this machine's own trouble, such as a full disk, has cut short."""
+        self._set_timer(key, RETRY_SAVE_S, Resumed())
+
+    def close(self) -> None:
+        self._is_closed = True
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _mark(self, key: str, saved: State | None) -> None:
+        if key not in self._saved:
+            self._saved[key] = saved
+            self.desk.store.stage(lambda: self._save(self.states[key]))
+            self.desk.store.then(partial(self._settle, key))
+
+    def _settle(self, key: str, error: StorageError | None) -> None:
+        saved = self._saved.pop(key)
+        if error:
+            lost = self.states[key]
+            self._set(key, saved)
+            self._set_timer(key, None, Tick())
+            self._unsaved(key, lost, error)
+
+    def _after_save(
+        self, key: str, state: State, effects: list[Effect], error: StorageError | None
+    ) -> None:
+        if error:
+            if key in self.states and key not in self._timers:
+                self.resume_later(key)
+            return
+        for effect in effects:
+            if isinstance(effect, Send):
+                self.desk.post.send(effect.to, effect.message)
+        if not state.is_open and self.states.get(key) is state and key not in self._saved:
+            self._set(key, None)
+        self._act(key, state, effects)
+
+    def _set(self, key: str, state: State | None) -> None:
+        old = self.states.get(key)
+        if state is None:
+            self.states.pop(key, None)
+        else:
+            self.states[key] = state
+        self._moved(key, old, state)
+
+    def _set_timer(self, key: str, delay_s: float | None, signal: Input | Tick | Resumed) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if delay_s is not None:
+            # The loop's timers may fire a millisecond early.
+            loop = asyncio.get_running_loop()
+            self._timers[key] = loop.call_later(delay_s + 0.002, self.feed, key, signal)

@@ -1,0 +1,95 @@
+"""What a buyer does with a receipt before it pays: fetch what it names, and check all of it."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from askmesh.errors import Invalid, StorageError, Unavailable
+from askmesh.market.orders import Ending
+from askmesh.market.purchase import Award, Examined, Purchase, Rejected
+from askmesh.ports import Paid, Trade
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.contracts import Contract
+from askmesh.protocol.proofs import Examiner, read_deal
+from askmesh.protocol.receipts import Proof
+from askmesh.protocol.reports import Failure
+from askmesh.protocol.results import Result
+from askmesh.trading.desk import Desk
+
+log = logging.getLogger(__name__)
+
+_FETCH_PATIENCE_S = 120.0
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    outcome: Examined | Rejected
+    result: Result | None
+    bodies: dict[str, bytes]
+
+
+async def examine(desk: Desk, purchase: Purchase, award: Award, proof: Proof) -> Findings:
+    bodies: dict[str, bytes] = {}
+    give_up_at = max(purchase.deadline, desk.clock.now() + _FETCH_PATIENCE_S)
+
+    async def load(body: Body) -> bytes:
+        bodies[body.sha256] = await _fetch(desk, body, give_up_at)
+        return bodies[body.sha256]
+
+    paid, code = Paid(0, None), "mismatch"
+    is_tab = purchase.order.job.pay == "tab"
+    try:
+        receipt = read_deal(proof).receipt
+        if receipt.rate != award.rate or receipt.cost_msat > award.hold_msat:
+            raise Invalid("it bills more than was agreed")
+        paid = await _settle(desk, purchase, award, receipt.cost_msat)
+        if receipt.sealed and paid.key:
+            proof = proof.model_copy(update={"key": paid.key.hex()})
+        result = await Examiner(load).result(read_deal(proof))
+        code = "schema"
+        _check_contract(purchase, result)
+    except Invalid as error:
+        failure = Failure(code=code, message=f"the result is not valid: {error}"[:2000])
+        return Findings(Rejected(failure, 0 if is_tab else paid.msat), None, {})
+    ending = Ending(
+        receipt.status,
+        receipt.error,
+        award.seller,
+        receipt.fuel_used,
+        receipt.cost_msat,
+        receipt.output_sha256,
+        proof,
+    )
+    return Findings(Examined(ending, paid.msat, result.usage), result, bodies)
+
+
+def _check_contract(purchase: Purchase, result: Result) -> None:
+    schema = purchase.order.schema
+    has_answered = result.status == "completed" and not (result.reply and result.reply.turn.calls)
+    if schema is not None and has_answered and (problem := Contract(schema).problem(result.output)):
+        raise Invalid(problem)
+
+
+async def _settle(desk: Desk, purchase: Purchase, award: Award, cost_msat: int) -> Paid:
+    trade = Trade(award.trade, desk.keys.public, award.seller)
+    pause_s = 0.25
+    while True:
+        try:
+            return await desk.settlement(purchase.order.job.pay).settle(trade, cost_msat)
+        except (Unavailable, StorageError) as error:
+            log.warning("cannot settle yet: %s", error, extra={"job": purchase.order.job.id})
+        await asyncio.sleep(pause_s := min(pause_s * 2, 10))
+
+
+async def _fetch(desk: Desk, body: Body, give_up_at: float) -> bytes:
+    """The seller is to blame only if the blob stays away while relays can be reached."""
+    pause_s = 0.1
+    while True:
+        try:
+            return await desk.blobs.read(body)
+        except Unavailable as error:
+            if not desk.relay.online:
+                give_up_at = max(give_up_at, desk.clock.now() + _FETCH_PATIENCE_S)
+            elif desk.clock.now() > give_up_at:
+                raise Invalid(f"it cannot be fetched: {error}") from None
+        await asyncio.sleep(pause_s := min(pause_s * 2, 5))

@@ -1,0 +1,109 @@
+"""Follows a purchase to its end, whichever process of the home drives it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from askmesh.errors import StorageError, Unavailable
+from askmesh.market.purchase import Purchase
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.results import Result
+from askmesh.trading.buying import Buying, News
+
+_OTHER_PROCESS_S = 0.05  # SQLite has no way to tell one process of another's writes
+_OFFLINE_CHECK_S = 10.0
+
+
+class Following:
+    """Use it as a context manager, entered before the loop next turns if the job is new."""
+
+    def __init__(self, buying: Buying, job_id: str, *, patient: bool = True) -> None:
+        """One who is not `patient` is told when the deadline has passed with no relay in reach."""
+        self._buying = buying
+        self._id = job_id
+        self._patient = patient
+        self._seen = 0
+        self._events: deque[RunEvent] = deque()
+        self._news: News | StorageError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._is_over = False
+
+    def __enter__(self) -> "Following":
+        self._buying.followers.setdefault(self._id, []).append(self._on_news)
+        purchase = self._buying.states.get(self._id)
+        if purchase is None or purchase.events:
+            self._add(self._buying.purchases.events(self._id, self._seen))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        followers = self._buying.followers[self._id]
+        followers.remove(self._on_news)
+        if not followers:
+            del self._buying.followers[self._id]
+
+    async def next_event(self) -> RunEvent | None:
+        """The job's events in order, and None after `ended`."""
+        while not self._events and not self._is_over:
+            await self._wait()
+        return self._events.popleft() if self._events else None
+
+    async def outcome(
+        self, on_event: Callable[[RunEvent], None] | None = None
+    ) -> tuple[Purchase, Result]:
+        while event := await self.next_event():
+            if on_event:
+                on_event(event)
+        if isinstance(self._news, News) and self._news.result:
+            return self._news.purchase, self._news.result
+        purchase = self._buying.purchases.load(self._id)
+        if purchase is None or purchase.ending is None:
+            raise StorageError(f"job {self._id[:8]} is not stored")
+        return purchase, await self._buying.purchases.result(purchase, purchase.ending)
+
+    async def _wait(self) -> None:
+        buying = self._buying
+        if isinstance(self._news, StorageError):
+            raise self._news
+        is_here = self._id in buying.states
+        if not is_here:
+            is_open = buying.purchases.owner(self._id) is not None
+            is_here = buying.adopt(self._id)
+            self._add(buying.purchases.events(self._id, self._seen))
+            self._is_over |= not is_open
+            if self._events or self._is_over:
+                return
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        timer = loop.call_later(_OFFLINE_CHECK_S if is_here else _OTHER_PROCESS_S, self._wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+        if not self._events and not self._patient:
+            self._check_reachable()
+
+    def _check_reachable(self) -> None:
+        """The job stays open, since its result may be waiting. But nobody should wait for ever."""
+        desk, purchase = self._buying.desk, self._buying.states.get(self._id)
+        if purchase and not desk.relay.online and desk.clock.now() > purchase.deadline:
+            raise Unavailable(
+                f"no relay can be reached: {desk.relay.trouble}",
+                f"Once one can, `askmesh get {self._id[:8]}` gives the job's ending.",
+            )
+
+    def _on_news(self, news: News | StorageError) -> None:
+        self._news = news
+        if isinstance(news, News):
+            self._add(news.events)
+        self._wake()
+
+    def _add(self, events: list[RunEvent]) -> None:
+        for event in events:
+            if event.number > self._seen:
+                self._seen = event.number
+                self._events.append(event)
+                self._is_over |= event.type == "ended"
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,50 @@
+"""The append-only ledger of what this home bought and sold."""
+
+import sqlite3
+from dataclasses import dataclass
+
+from askmesh.limits import DAY_S
+from askmesh.market.effects import Book
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    peer: str
+    pay: str
+    spent_msat: int
+    earned_msat: int
+
+
+def book(db: sqlite3.Connection, line: Book, at: float) -> None:
+    row = (at, line.side, line.kind, line.peer, line.trade, line.msat, line.pay)
+    db.execute("INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def was_paid(db: sqlite3.Connection, seller: str, trade: str) -> bool | None:
+    """How a purchase's trade was closed, or None if it is open or unknown."""
+    query = """SELECT kind FROM ledger
+               WHERE trade = ? AND peer = ? AND side = 'buy' AND kind != 'reserve'"""
+    row = db.execute(query, (trade, seller)).fetchone()
+    return row[0] == "settle" if row else None
+
+
+def accounts(db: sqlite3.Connection) -> list[Account]:
+    rows = db.execute("""
+        SELECT peer, pay, sum(iif(side = 'buy', msat, 0)), sum(iif(side = 'sell', msat, 0))
+        FROM (SELECT side, peer, pay, msat FROM ledger WHERE kind = 'settle'
+              UNION ALL SELECT side, peer, pay, msat FROM carried)
+        GROUP BY peer, pay ORDER BY peer, pay""")
+    return [Account(*row) for row in rows]
+
+
+def used_today(db: sqlite3.Connection, account: str, stamp: int) -> int:
+    query = "SELECT msat FROM usage WHERE day = ? AND account = ?"
+    row = db.execute(query, (stamp // DAY_S, account)).fetchone()
+    return int(row[0]) if row else 0
+
+
+def use(db: sqlite3.Connection, account: str, msat: int, stamp: int) -> None:
+    db.execute(
+        "INSERT INTO usage VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET msat = msat + excluded.msat",
+        (stamp // DAY_S, account, msat),
+    )

@@ -1,0 +1,135 @@
+"""The mesh's roster: kept by every member, and changed by the founder alone."""
+
+import logging
+import sqlite3
+from collections.abc import Callable
+
+from askmesh.errors import UsageError
+from askmesh.limits import MAX_MEMBERS
+from askmesh.ports import Clock
+from askmesh.protocol.events import Event
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.nip19 import decode_key
+from askmesh.protocol.roster import MAX_TICKETS, Roster, read_join, sign_roster
+from askmesh.storage.database import transaction
+from askmesh.storage.shelf import Shelf
+
+log = logging.getLogger(__name__)
+
+
+class Members:
+    def __init__(self, db: sqlite3.Connection, keys: Keys, founder: str, clock: Clock) -> None:
+        self.founder = founder
+        self.is_founder = keys.public == founder
+        self.roster = Roster()
+        self.event: Event | None = None
+        self.listeners: list[Callable[[Event], None]] = []
+        self.db = db
+        self._keys = keys
+        self.clock = clock
+        self._shelf = Shelf(db, "rosters", Event)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Catch up with what another process of this home has saved."""
+        if saved := self._shelf.get(self.founder):
+            self._adopt(saved)
+
+    def on_roster(self, event: Event) -> None:
+        if event.pubkey == self.founder and self._adopt(event):
+            with transaction(self.db):
+                saved = self._shelf.get(self.founder)
+                if saved is None or saved.created_at < event.created_at:
+                    self._shelf.put(self.founder, event)
+
+    def gate(self, key: str) -> str | None:
+        """Why a hub should refuse a key. It lets in the holder of a good ticket, to redeem it."""
+        roster = self.roster
+        if key in roster.members or key == self.founder:
+            return None
+        if key in roster.tickets or key in roster.spent:
+            return roster.ticket_refusal(key, self.clock.stamp())
+        return roster.refusal(key)
+
+    def resolve(self, who: str) -> str:
+        """The key that a name, a key, or the start of a member's key stands for."""
+        who, members = who.strip(), self.roster.members
+        if key := decode_key(who, "npub"):
+            return key.hex()
+        named = [key for key, name in members.items() if name.casefold() == who.casefold()]
+        found = named or [key for key in members if len(who) >= 4 and key.startswith(who.lower())]
+        if len(found) != 1:
+            known = ", ".join(sorted(members.values())[:20])
+            raise UsageError(
+                f"{who!r} is not one member's name or key", f"The members are {known}."
+            )
+        return found[0]
+
+    def found(self, members: dict[str, str]) -> None:
+        self._amend(lambda _: Roster(members=members))
+
+    def invite(self, ticket: str, expires_at: int) -> None:
+        def add(roster: Roster) -> Roster:
+            now = self.clock.stamp()
+            tickets = {key: expiry for key, expiry in roster.tickets.items() if expiry > now}
+            if len(tickets) >= MAX_TICKETS or len(roster.members) + len(tickets) >= MAX_MEMBERS:
+                raise UsageError(
+                    f"a mesh has at most {MAX_MEMBERS} members and {MAX_TICKETS} open tickets"
+                )
+            return roster.model_copy(update={"tickets": tickets | {ticket: expires_at}})
+
+        self._amend(add)
+
+    def remove(self, key: str) -> None:
+        def drop(roster: Roster) -> Roster:
+            if key == self.founder or key not in roster.members:
+                raise UsageError("only a member other than the founder can be removed")
+            members = {other: name for other, name in roster.members.items() if other != key}
+            removed = (*roster.removed, key)[-MAX_TICKETS:]
+            return roster.model_copy(update={"members": members, "removed": removed})
+
+        self._amend(drop)
+
+    def on_join(self, event: Event) -> None:
+        join = read_join(self._keys, event)
+
+        def admit(roster: Roster) -> Roster:
+            if reason := roster.ticket_refusal(event.pubkey, self.clock.stamp()):
+                log.debug("ignored a join: %s", reason)
+                return roster
+            taken = {name.casefold() for key, name in roster.members.items() if key != join.key}
+            name = (
+                join.name
+                if join.name.casefold() not in taken
+                else f"{join.name[:23]}-{join.key[:8]}"
+            )
+            return Roster(
+                members=roster.members | {join.key: name},
+                tickets={key: at for key, at in roster.tickets.items() if key != event.pubkey},
+                spent=(*roster.spent, event.pubkey)[-MAX_TICKETS:],
+                removed=tuple(key for key in roster.removed if key != join.key),
+            )
+
+        self._amend(admit)
+
+    def _amend(self, change: Callable[[Roster], Roster]) -> None:
+        """One transaction, so that two processes cannot both spend a ticket."""
+        if not self.is_founder:
+            name = self.roster.members.get(self.founder, self.founder[:8])
+            raise UsageError("only the founder can change the roster", f"Run this on {name}.")
+        with transaction(self.db):
+            event = self._shelf.get(self.founder)
+            old = Roster.decode(event.content) if event else Roster()
+            if (new := change(old)) != old or event is None:
+                created_at = max(self.clock.stamp(), event.created_at + 1 if event else 0)
+                event = sign_roster(self._keys, new, created_at)
+                self._shelf.put(self.founder, event)
+        self._adopt(event)
+
+    def _adopt(self, event: Event) -> bool:
+        if self.event and self.event.created_at >= event.created_at:
+            return False
+        self.roster, self.event = Roster.decode(event.content), event
+        for listener in self.listeners:
+            listener(event)
+        return True

@@ -1,0 +1,71 @@
+"""Forgets the oldest finished jobs, so that a home's database levels off."""
+
+import sqlite3
+
+from askmesh.limits import DAY_S
+from askmesh.market.admission import REPLAY_WINDOW_S
+from askmesh.settings.mesh import StorageSettings
+from askmesh.storage.database import transaction
+
+_ROWS = 500  # in one transaction, so that other writers are not kept waiting
+
+
+def prune(db: sqlite3.Connection, limits: StorageSettings, now: float) -> bool:
+    """Do one bounded round, and say whether there may be more to do."""
+    old_before = now - limits.keep_days * DAY_S
+    with transaction(db):
+        jobs = _overdue_purchases(db, limits, old_before, now)
+        for table, column in (("purchases", "id"), ("events", "job"), ("bodies", "job")):
+            db.executemany(f"DELETE FROM {table} WHERE {column} = ?", jobs)
+        sales = db.execute(
+            """DELETE FROM sales WHERE rowid IN (
+                   SELECT rowid FROM (SELECT rowid, ended_at FROM sales WHERE NOT is_open LIMIT ?)
+                   WHERE ended_at < ? OR (rowid <= ? AND ended_at < ?))""",
+            (_ROWS, old_before, _last_row(db, "sales") - limits.keep_jobs, now - REPLAY_WINDOW_S),
+        ).rowcount
+        lines = _carry_forward(db, _last_row(db, "ledger") - 4 * limits.keep_jobs)
+        db.execute("DELETE FROM usage WHERE day < ?", (now // DAY_S - 1,))
+    return max(len(jobs), sales, lines) >= _ROWS
+
+
+def _last_row(db: sqlite3.Connection, table: str) -> int:
+    return int(db.execute(f"SELECT coalesce(max(rowid), 0) FROM {table}").fetchone()[0])
+
+
+def _overdue_purchases(
+    db: sqlite3.Connection, limits: StorageSettings, old_before: float, now: float
+) -> list[tuple[str]]:
+    """The oldest, while any limit is passed. A running job's children and recent results stay."""
+    last_kept = _last_row(db, "purchases") - limits.keep_jobs
+    excess = (
+        db.execute("SELECT total(length(data)) FROM bodies").fetchone()[0]
+        - limits.keep_result_bytes
+    )
+    oldest = db.execute(
+        """SELECT rowid, id, ended_at, (SELECT total(length(data)) FROM bodies WHERE job = id)
+           FROM purchases WHERE +owner IS NULL AND coalesce(part_of, '') NOT IN (
+               SELECT buyer || ':' || trade FROM sales WHERE is_open
+               UNION ALL SELECT id FROM purchases WHERE owner IS NOT NULL)
+           ORDER BY rowid LIMIT ?""",
+        (_ROWS,),
+    )
+    overdue = []
+    for row, job_id, ended_at, size in oldest.fetchall():
+        is_surplus = row <= last_kept or excess > 0
+        if ended_at < old_before or (is_surplus and ended_at < now - 60):
+            overdue.append((job_id,))
+            excess -= size
+    return overdue
+
+
+def _carry_forward(db: sqlite3.Connection, up_to_row: int) -> int:
+    """Replace the ledger's oldest lines by their sums."""
+    first = db.execute("SELECT coalesce(min(rowid), 0) FROM ledger").fetchone()[0]
+    up_to_row = min(up_to_row, first + _ROWS)
+    db.execute(
+        """INSERT INTO carried SELECT side, peer, pay, msat FROM ledger
+           WHERE rowid <= ? AND kind = 'settle'
+           ON CONFLICT DO UPDATE SET msat = msat + excluded.msat""",
+        (up_to_row,),
+    )
+    return db.execute("DELETE FROM ledger WHERE rowid <= ?", (up_to_row,)).rowcount

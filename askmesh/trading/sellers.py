@@ -1,0 +1,82 @@
+"""Keeps the directory of sellers up to date, and saves what this home learns of each."""
+
+import logging
+from dataclasses import replace
+
+from askmesh.errors import Invalid
+from askmesh.limits import CLOCK_SKEW_S
+from askmesh.market.directory import Directory, Listing, Record
+from askmesh.protocol.events import Event
+from askmesh.protocol.offers import OFFER_LIFE_S, read_offer
+from askmesh.protocol.receipts import Proof
+from askmesh.storage.shelf import Shelf
+from askmesh.trading.store import Store
+
+log = logging.getLogger(__name__)
+
+MAX_STRANGERS = 2000
+
+
+class Sellers:
+    def __init__(self, store: Store, directory: Directory) -> None:
+        self.directory = directory
+        self.evidence = Shelf(store.db, "evidence", Proof)
+        self._store = store
+        self._records = Shelf(store.db, "sellers", Record)
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.directory.records = self._records.all()
+
+    def on_offer(self, event: Event, stamp: int) -> None:
+        listings = self.directory.listings
+        known = listings.get(event.pubkey)
+        if known and known.created_at >= event.created_at:
+            return
+        if not known and event.pubkey not in self.directory.roster().members:
+            self._make_room(stamp)
+        expires_at = min(event.expires_at or 0, stamp + OFFER_LIFE_S + CLOCK_SKEW_S)
+        listings[event.pubkey] = Listing(read_offer(event), event.created_at, expires_at)
+
+    def mark_silent(self, seller: str) -> None:
+        listing = self.directory.listings.get(seller)
+        if listing and self.directory.record(seller).silent_at != listing.created_at:
+            self._save(seller, replace(self.directory.record(seller), silent_at=listing.created_at))
+
+    def mark_heard(self, seller: str) -> None:
+        if self.directory.record(seller).silent_at is not None:
+            self._save(seller, replace(self.directory.record(seller), silent_at=None))
+
+    def credit(self, seller: str, msat: int) -> None:
+        if seller not in self.directory.roster().members:
+            record = self.directory.record(seller)
+            self._save(seller, replace(record, paid_msat=record.paid_msat + msat))
+
+    def block(self, seller: str, reason: str, evidence: Proof | None) -> None:
+        log.warning("blocked the seller %s", seller)
+        self._save(seller, replace(self.directory.record(seller), blocked=reason))
+        if evidence:
+            self._store.stage(lambda: self.evidence.put(seller, evidence))
+
+    def unblock(self, seller: str) -> None:
+        self._save(seller, replace(self.directory.record(seller), blocked=None), lift_block=True)
+
+    def _save(self, seller: str, record: Record, *, lift_block: bool = False) -> None:
+        self.directory.records[seller] = record
+
+        def write() -> None:
+            # Another process of this home may have blocked the seller meanwhile.
+            saved = self._records.get(seller)
+            blocked = record.blocked or (saved.blocked if saved and not lift_block else None)
+            self._records.put(seller, replace(record, blocked=blocked))
+
+        self._store.stage(write)
+
+    def _make_room(self, stamp: int) -> None:
+        listings = self.directory.listings
+        limit = MAX_STRANGERS + len(self.directory.roster().members)
+        if len(listings) >= limit:
+            for seller in [key for key, listing in listings.items() if listing.expires_at <= stamp]:
+                del listings[seller]
+        if len(listings) >= limit:
+            raise Invalid(f"{MAX_STRANGERS} strangers' offers are known already")

@@ -1,0 +1,269 @@
+"""Drives a node's sales."""
+
+import asyncio
+import logging
+from collections import Counter
+from functools import partial
+
+from askmesh.errors import Invalid, StorageError, Unavailable
+from askmesh.limits import DAY_S
+from askmesh.market import admission, seller
+from askmesh.market.admission import Standing
+from askmesh.market.effects import Resumed, Tick
+from askmesh.market.seller import (
+    Bounced,
+    Claim,
+    Claimed,
+    Deliver,
+    Effect,
+    Finished,
+    Inform,
+    Input,
+    Sale,
+    Stop,
+    sale_key,
+)
+from askmesh.ports import Trade
+from askmesh.protocol.asks import read_ask
+from askmesh.protocol.events import Event
+from askmesh.protocol.jobs import Job
+from askmesh.protocol.messages import Accept, Decline, Quote, Settled, ToSeller
+from askmesh.protocol.nip19 import decode_key
+from askmesh.protocol.offers import Offer
+from askmesh.protocol.receipts import sign_public_receipt, sign_receipt
+from askmesh.protocol.wire import Pay
+from askmesh.trading import ledger
+from askmesh.trading.audit import Entry
+from askmesh.trading.driver import Driver
+from askmesh.trading.work import NO_DISK, Work, Workshop
+
+log = logging.getLogger(__name__)
+
+_STRANGERS = "strangers"  # one account for all, so that fresh keys gain nothing
+_CLAIM_PATIENCE_S = 7 * DAY_S
+
+
+class Selling(Driver[Sale, Input, Effect]):
+    def __init__(self, shop: Workshop, offer: Offer) -> None:
+        super().__init__(shop.buying.desk)
+        self.shop = shop
+        self.offer = offer
+        self.works: dict[str, Work] = {}
+        self.declined = 0
+        self._is_draining = False
+        self._held_msat: Counter[str | None] = Counter()
+        self._working = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    def resume(self) -> None:
+        for sale in self.shop.sales.open():
+            self.drive(sale.key, sale, Resumed())
+
+    def adopt_purchases(self) -> None:
+        """Look after detached jobs, and the children that an earlier daemon bought."""
+        for purchase in self.shop.buying.adopt_all():
+            parent = self.states.get(purchase.order.part_of or "")
+            if purchase.order.job.parent and not (parent and parent.is_working):
+                self.shop.buying.cancel(purchase.order.job.id)
+
+    async def drain(self) -> None:
+        """Take no more work, hand back what has not begun, and wait for the rest."""
+        self._is_draining = True
+        for key, work in list(self.works.items()):
+            if not work.has_begun and work.job.pay == "tab" and work.job.parent is None:
+                self.feed(key, Bounced("it is shutting down", for_now=True))
+        await self._idle.wait()
+        await self.desk.store.saved()
+
+    def on_ask(self, event: Event) -> None:
+        ask = read_ask(event)
+        standing = self._standing(
+            event.pubkey, ask.pay, is_child=event.pubkey == self.desk.keys.public
+        )
+        if decline := admission.decline_ask(event, ask, standing):
+            self._decline(event.pubkey, decline)
+            return
+        lock = self.desk.settlement(ask.pay).lock(
+            Trade(ask.trade, event.pubkey, self.desk.keys.public)
+        )
+        rate = self.offer.rates[ask.executor]
+        self.desk.post.send(
+            event.pubkey, Quote(trade=ask.trade, rate=rate, busy=standing.busy, lock=lock)
+        )
+
+    def on_message(self, buyer: str, message: ToSeller) -> None:
+        key = sale_key(buyer, message.trade)
+        if key in self.states:
+            self.feed(key, message)
+        elif isinstance(message, Settled):
+            return
+        elif sale := self.shop.sales.load(buyer, message.trade):
+            self.drive(key, sale, message)
+        elif isinstance(message, Accept):
+            self._admit(buyer, message)
+        else:
+            self._decline(
+                buyer, Decline(trade=message.trade, reason="it has no such job", for_now=True)
+            )
+
+    def on_roster(self) -> None:
+        """A removal takes effect at once, also on work in hand."""
+        roster = self.desk.members.roster
+        for key, sale in list(self.states.items()):
+            if (
+                sale.buyer in roster.removed
+                and sale.job.pay == "tab"
+                and sale.account != _STRANGERS
+            ):
+                self.feed(key, Bounced(roster.refusal(sale.buyer) or "", for_now=False))
+
+    def _admit(self, buyer: str, accept: Accept) -> None:
+        try:
+            ask, job = read_ask(accept.ask), Job.decode(accept.job)
+            if accept.ask.pubkey != buyer or job.to not in (None, self.desk.keys.public):
+                raise Invalid("the job is not between these two")
+        except Invalid as error:
+            self._decline(buyer, Decline(trade=accept.trade, reason=error.message))
+            return
+        is_own_child = job.parent is not None and buyer == self.desk.keys.public
+        standing = self._standing(buyer, job.pay, is_child=is_own_child)
+        if decline := admission.decline_accept(accept, ask, job, standing):
+            self._decline(buyer, decline)
+            return
+        account, _ = self._allowance(buyer, job.pay)
+        sale = seller.new_sale(accept, job, account, standing, self.desk.clock.now())
+        self.drive(sale.key, sale, Resumed(), is_new=True)
+
+    def _decline(self, buyer: str, decline: Decline) -> None:
+        self.declined += 1
+        log.debug("declined %s from %s: %s", decline.trade, buyer[:8], decline.reason)
+        self.desk.post.send(buyer, decline, urgent=buyer in self.desk.members.roster.members)
+
+    def _standing(self, buyer: str, pay: Pay, *, is_child: bool) -> Standing:
+        stamp = self.desk.clock.stamp()
+        account, left_msat = self._allowance(buyer, pay)
+        if account and left_msat is not None:
+            left_msat -= ledger.used_today(self.desk.store.db, account, stamp)
+        return Standing(
+            offer=self.offer,
+            stamp=stamp,
+            not_member=self.desk.members.roster.refusal(buyer),
+            draining=self._is_draining and not is_child,
+            busy=self.shop.slots.busy,
+            running=self._working,
+            allowance_msat=left_msat,
+            held_msat=self._held_msat[account],
+        )
+
+    def _allowance(self, buyer: str, pay: Pay) -> tuple[str | None, int | None]:
+        """The daily allowance that a buyer draws on, and its size."""
+        node, name = self.shop.settings.node, self.desk.members.roster.members.get(buyer)
+        if pay == "cashu" or buyer == self.desk.keys.public:
+            return None, None
+        if name is None:
+            return _STRANGERS, node.free_msat_per_day
+        for who, cap_msat in node.daily_caps_msat.items():
+            if who.casefold() == name.casefold() or decode_key(who, "npub") == bytes.fromhex(buyer):
+                return buyer, cap_msat
+        return buyer, node.daily_cap_msat
+
+    def _step(self, state: Sale, signal: Input | Tick | Resumed) -> tuple[Sale, list[Effect]]:
+        if isinstance(signal, Resumed) and state.key in self.works:
+            signal = Bounced(NO_DISK, for_now=False) if self.works[state.key].is_void else Tick()
+        return seller.step(state, signal, self.desk.clock.now())
+
+    def _save(self, state: Sale) -> None:
+        self.shop.sales.save(state, self.desk.clock.now())
+
+    def _moved(self, key: str, old: Sale | None, new: Sale | None) -> None:
+        for sale, sign in ((old, -1), (new, 1)):
+            if sale and sale.is_working:
+                self._working += sign
+                self._held_msat[sale.account] += sign * sale.budget_msat
+        if self._working:
+            self._idle.clear()
+        else:
+            self._idle.set()
+
+    def _stage(self, key: str, old: Sale, new: Sale, effects: list[Effect]) -> None:
+        store, now, job = self.desk.store, self.desk.clock.now(), new.job
+        if old.runs == 0:
+            detail = {"buyer": new.buyer, "executor": job.executor, "commit": new.commit}
+            store.audit(Entry(now, job.id, "start", detail))
+        if old.is_working and not new.is_working:
+            done = new.finished or Finished("", "unserved", 0, 0)
+            store.audit(
+                Entry(now, job.id, "end", {"status": done.status, "cost_msat": done.cost_msat})
+            )
+            log.info("%s job %s", job.executor, done.status, extra={"job": job.id})
+            # A buyer that walks away from running work has still used its allowance.
+            work = self.works.get(key)
+            used_msat = done.cost_msat if new.finished else work.spent_msat if work else 0
+            if new.account and used_msat:
+                store.stage(partial(ledger.use, store.db, new.account, used_msat, int(now)))
+
+    def _act(self, key: str, state: Sale, effects: list[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case seller.Work():
+                    self.works[key] = Work(self.shop, state, partial(self.feed, key))
+                    self.desk.spawn(self._work(key))
+                case Stop() if key in self.works:
+                    self.works[key].stop(void=not state.is_open)
+                case Inform() if key in self.works:
+                    self.works[key].reporter.answer(effect.status)
+                case Deliver():
+                    for event in self._receipts(state, effect.finished):
+                        self.desk.post.publish(event)
+                case Claim():
+                    self.desk.spawn(self._claim(state, effect.finished))
+
+    def _unsaved(self, key: str, lost: Sale, error: StorageError) -> None:
+        """The job in hand goes back to its buyer. A saved result is still delivered."""
+        saved = self.states.get(key)
+        if saved is None or saved.is_working:
+            self._decline(lost.buyer, Decline(trade=lost.trade, reason=NO_DISK))
+            if work := self.works.get(key):
+                work.stop(void=True)
+
+    async def _work(self, key: str) -> None:
+        try:
+            ending = await self.works[key].run()
+        finally:
+            del self.works[key]
+        if ending:
+            self.feed(key, ending)
+
+    def _receipts(self, sale: Sale, finished: Finished) -> list[Event]:
+        keys, stamp = self.desk.keys, self.desk.clock.stamp()
+        events = [sign_receipt(keys, sale.buyer, sale.trade, finished.receipt, stamp)]
+        if sale.job.public:
+            events.insert(
+                0, sign_public_receipt(keys, finished.receipt, finished.public_output, stamp)
+            )
+        return events
+
+    async def _claim(self, sale: Sale, finished: Finished | None) -> None:
+        trade, pause_s = Trade(sale.trade, sale.buyer, self.desk.keys.public), 0.25
+        unpublished = self._receipts(sale, finished) if finished else []
+        while True:
+            try:
+                while unpublished:
+                    await self.desk.relay.publish(unpublished[0])
+                    del unpublished[0]
+                await self.desk.settlement(sale.job.pay).claim(
+                    trade, finished.cost_msat if finished else 0
+                )
+            except (Unavailable, StorageError) as error:
+                log.warning("cannot claim yet: %s", error, extra={"job": sale.job.id})
+                if finished is None or self.desk.clock.now() > sale.finished_at + _CLAIM_PATIENCE_S:
+                    break
+                await asyncio.sleep(pause_s := min(pause_s * 2, 10))
+            except Invalid as error:
+                log.warning("cannot claim: %s", error, extra={"job": sale.job.id})
+                break
+            else:
+                self.feed(sale.key, Claimed(paid=True))
+                return
+        self.feed(sale.key, Claimed(paid=False))

@@ -1,0 +1,221 @@
+"""One process's place in the mesh: it sorts what the relays bring, and keeps house."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+
+from askmesh.errors import AskmeshError, Invalid, StorageError, Unavailable
+from askmesh.limits import CLOCK_SKEW_S
+from askmesh.market.directory import Directory
+from askmesh.ports import Blobs, Clock, Executor, Filter, Relay, Sandbox, Settlement
+from askmesh.protocol.events import Event, Kind
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.messages import Decline, Progress, Quote, read_messages
+from askmesh.protocol.offers import OPEN_TOPIC, Offer, mesh_topic
+from askmesh.protocol.wire import ExecutorName, Pay
+from askmesh.settings.file import Settings
+from askmesh.trading import audit, retention
+from askmesh.trading.approvals import Approvals
+from askmesh.trading.buying import Buying, Presence
+from askmesh.trading.checking import cross_check
+from askmesh.trading.desk import Desk
+from askmesh.trading.members import Members
+from askmesh.trading.offering import Offering
+from askmesh.trading.post import Post
+from askmesh.trading.sales import Sales
+from askmesh.trading.sellers import Sellers
+from askmesh.trading.selling import Selling
+from askmesh.trading.slots import Slots
+from askmesh.trading.store import Store
+from askmesh.trading.work import Workshop
+
+log = logging.getLogger(__name__)
+
+_SWEEP_S = 0.5
+_PRUNE_S = 30.0
+
+
+class Trader:
+    def __init__(
+        self,
+        *,
+        keys: Keys,
+        settings: Settings,
+        db: sqlite3.Connection,
+        members: Members,
+        presence: Presence,
+        clock: Clock,
+        relay: Relay,
+        blobs: Blobs,
+        settlement: Callable[[Pay], Settlement],
+        referee: Sandbox | None = None,
+    ) -> None:
+        store, post = Store(db), Post(keys, relay, clock)
+        directory = Directory(
+            keys.public, lambda: members.roster, settings.payments.new_seller_msat
+        )
+        self.settings = settings
+        self.desk = Desk(keys, clock, relay, blobs, settlement, store, post, members)
+        self.sellers = Sellers(store, directory)
+        self.buying = Buying(self.desk, self.sellers, presence, partial(cross_check, referee))
+        self.approvals = Approvals(
+            keys,
+            relay,
+            clock,
+            db,
+            settings.oversight,
+            is_member=lambda key: key in members.roster.members,
+            has_bought=lambda job_id: self.buying.find(job_id) is not None,
+        )
+        self.selling: Selling | None = None
+        self.offering: Offering | None = None
+        self.online = asyncio.Event()
+        """Set once the roster and the offers have first been read."""
+        self._hears_strangers = False
+
+    def start(self) -> None:
+        self.keep_roster()
+        self._subscribe_mail()
+        self.desk.spawn(self._prune())
+
+    def keep_roster(self) -> None:
+        """The part of `start` that a hub needs, which neither buys nor sells."""
+        desk, members = self.desk, self.desk.members
+        desk.relay.on_online(self._on_online)
+        members.listeners.append(self._on_new_roster)
+        mesh = [
+            _filter(Kind.ROSTER, authors=[members.founder], limit=1),
+            _filter(Kind.OFFER, **{"#t": [mesh_topic(members.founder)]}),
+            *([self._mail(Kind.JOIN)] if members.is_founder else []),
+        ]
+        desk.relay.subscribe("mesh", mesh, self._on_event)
+        desk.spawn(self._sweep())
+
+    def sell(
+        self, executors: Mapping[ExecutorName, Executor], offer: Offer
+    ) -> tuple[Selling, Offering]:
+        """Become the home's node, and take up what an earlier one left."""
+        sales, slots = Sales(self.desk.store.db), Slots(offer.slots)
+        shop = Workshop(self.buying, sales, self.approvals, slots, executors, self.settings)
+        self.selling = Selling(shop, offer)
+        self.offering = Offering(self.selling)
+        self._subscribe_mail()
+        if offer.open:
+            self.desk.spawn(self.meet_strangers())  # for the children of open jobs
+        self.selling.resume()
+        self.selling.adopt_purchases()
+        self.offering.renew()
+        self.desk.spawn(self.offering.keep_up())
+        return self.selling, self.offering
+
+    async def meet_strangers(self) -> None:
+        """Read the open market's offers, and follow them from now on."""
+        if not self._hears_strangers:
+            offers = [_filter(Kind.OFFER, limit=500, **{"#t": [OPEN_TOPIC]})]
+            self.desk.relay.subscribe("open", offers, self._on_event)
+            with suppress(Unavailable):  # the subscription brings them once a relay is back
+                for event in await self.desk.relay.query(offers):
+                    self._on_event(event)
+            self._hears_strangers = True
+
+    async def close(self) -> None:
+        self.approvals.stop()
+        self.buying.close()
+        if self.selling:
+            self.selling.close()
+        await self.desk.close()
+
+    def _mail(self, *kinds: Kind, **more: object) -> Filter:
+        return _filter(*kinds, **{"#p": [self.desk.keys.public]}, **more)
+
+    def _subscribe_mail(self) -> None:
+        # Only what is new: a receipt that came earlier is recalled by its tag. Some relays take a
+        # limit of 0 for none, and `since` would hide the replies of a peer whose clock is slow.
+        kinds = [Kind.MESSAGE, Kind.RECEIPT, *([Kind.ASK] if self.selling else [])]
+        self.desk.relay.subscribe("mail", [self._mail(*kinds, limit=1)], self._on_event)
+
+    def _on_online(self) -> None:
+        members = self.desk.members
+        if members.is_founder and members.event:
+            self.desk.relay.send(members.event)
+        if self.offering:
+            self.offering.renew()
+        self.online.set()
+        self.buying.on_online()
+
+    def _on_new_roster(self, event: Event) -> None:
+        if self.desk.members.is_founder:
+            self.desk.relay.send(event)
+        if self.selling:
+            self.selling.on_roster()
+
+    def _on_event(self, event: Event) -> None:
+        try:
+            self._sort(event)
+        except AskmeshError as error:
+            log.info("dropped a kind %d event from %s: %s", event.kind, event.pubkey[:8], error)
+
+    def _sort(self, event: Event) -> None:
+        match event.kind:
+            case Kind.MESSAGE:
+                self._on_messages(event)
+            case Kind.RECEIPT:
+                self.buying.on_receipt(event)
+            case Kind.ASK if self.selling:
+                self.selling.on_ask(event)
+            case Kind.OFFER:
+                self.sellers.on_offer(event, self.desk.clock.stamp())
+            case Kind.ROSTER:
+                self.desk.members.on_roster(event)
+            case Kind.JOIN:
+                self.desk.members.on_join(event)
+
+    def _on_messages(self, event: Event) -> None:
+        if (age_s := self.desk.clock.stamp() - event.created_at) > CLOCK_SKEW_S:
+            raise Invalid(f"it is {age_s} s old, or its sender's clock is slow")
+        for message in read_messages(self.desk.keys, event):
+            if isinstance(message, Quote | Decline | Progress):
+                self.buying.on_message(event.pubkey, message)
+            elif self.selling:
+                self.selling.on_message(event.pubkey, message)
+
+    async def _sweep(self) -> None:
+        """Notice what the home's other processes have saved, or left behind."""
+        db, seen = self.desk.store.db, None
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            try:
+                if self.selling:
+                    self.selling.adopt_purchases()
+                if (version := db.execute("PRAGMA data_version").fetchone()) != seen:
+                    self.desk.members.refresh()
+                    self.desk.store.flush()
+                    self.sellers.refresh()
+                    seen = version
+                self.buying.obey_cancels()
+                if any(purchase.order.job.open for purchase in self.buying.states.values()):
+                    await self.meet_strangers()
+            except StorageError as error:
+                log.warning("%s", error)
+
+    async def _prune(self) -> None:
+        while True:
+            await asyncio.sleep(_PRUNE_S)
+            while self.prune():
+                await asyncio.sleep(0.01)
+
+    def prune(self) -> bool:
+        db, now = self.desk.store.db, self.desk.clock.now()
+        try:
+            audit.prune(db, self.settings.oversight, now)
+            return retention.prune(db, self.settings.storage, now)
+        except StorageError as error:
+            log.warning("%s", error)
+            return False
+
+
+def _filter(*kinds: Kind, **conditions: object) -> Filter:
+    return {"kinds": [int(kind) for kind in kinds], **conditions}

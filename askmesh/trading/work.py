@@ -1,0 +1,234 @@
+"""One job at work on this node: the `JobContext` that its executor is given."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from pydantic import JsonValue
+
+from askmesh.errors import Invalid, JobFailed, StorageError, Unavailable
+from askmesh.limits import MAX_DOCUMENT_BYTES, MAX_SETUP_S
+from askmesh.market.budget import Budget
+from askmesh.market.seller import Bounced, Extended, Finished, Sale
+from askmesh.ports import Child, Executor, Outcome, Trade
+from askmesh.protocol.jobs import TASK_TYPES, Task, cost_msat
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.questions import Question
+from askmesh.protocol.reports import Failure
+from askmesh.protocol.results import Result
+from askmesh.protocol.wire import ExecutorName
+from askmesh.settings.file import Settings
+from askmesh.trading.approvals import Approvals
+from askmesh.trading.audit import Entry
+from askmesh.trading.billing import bill
+from askmesh.trading.buying import Buying
+from askmesh.trading.children import Children
+from askmesh.trading.reporting import Reporter
+from askmesh.trading.sales import Sales
+from askmesh.trading.slots import Seat, Slots
+
+log = logging.getLogger(__name__)
+
+_IMPATIENT_S = 0.5  # a job whose buyer has other sellers goes back after queueing this long
+NO_DISK = "it cannot write to its disk"
+_CANCELLED = Failure(code="cancelled", message="cancelled by the buyer")
+
+
+@dataclass(slots=True)
+class Workshop:
+    """What all of a node's jobs share."""
+
+    buying: Buying
+    sales: Sales
+    approvals: Approvals
+    slots: Slots
+    executors: Mapping[ExecutorName, Executor]
+    settings: Settings
+
+
+class _NotRun(Exception):
+    def __init__(self, reason: str, *, for_now: bool) -> None:
+        self.bounced = Bounced(reason, for_now)
+
+
+class Work:
+    def __init__(self, shop: Workshop, sale: Sale, on_extended: Callable[[Extended], None]) -> None:
+        desk = self._desk = shop.buying.desk
+        self.job, self.buyer, self.blobs = sale.job, sale.buyer, desk.blobs
+        self.journal, used = shop.sales.journal(sale) if sale.runs > 1 else ([], 0)
+        self.meter = Budget(sale.budget_msat, sale.job.fuel_max, sale.rate, used)
+        self.outcome = Outcome()
+        self.reporter = Reporter(desk, sale)
+        self.has_begun = sale.runs > 1
+        self._shop = shop
+        self._sale = sale
+        self._on_extended = on_extended
+        self._seat = Seat(shop.slots)
+        self._children = Children(
+            shop.buying, shop.settings, sale, self.meter, self.emit, self._set_setup
+        )
+        self._entries = len(self.journal)
+        self._task: Task
+        self._timeout: asyncio.Timeout | None = None
+        self._is_stopped = sale.cancelled
+        self.is_void = False
+
+    async def run(self) -> Finished | Bounced | None:
+        """Gives nothing if the sale was closed meanwhile."""
+        try:
+            error = await self._attempt()
+            self._seat.leave()
+            children = await self._children.close()
+            if self.is_void:
+                return None
+            finished = await bill(
+                self._desk, self._sale, self.outcome, error, self.meter.used, children
+            )
+            self.reporter.close(flush=True)
+            return finished
+        except _NotRun as refusal:
+            return refusal.bounced
+        except StorageError:
+            return Bounced(NO_DISK, for_now=False)
+        finally:
+            self._seat.leave()
+            self.reporter.close(flush=False)
+
+    @property
+    def spent_msat(self) -> int:
+        return cost_msat(self.meter.used, self._sale.rate)
+
+    def stop(self, *, void: bool) -> None:
+        self._is_stopped, self.is_void = True, self.is_void or void
+        self._reschedule()
+
+    async def _attempt(self) -> Failure | None:
+        try:
+            async with asyncio.timeout(None) as self._timeout:
+                self._reschedule()
+                await self._begin()
+                await self._shop.executors[self.job.executor].run(self._task, self)
+        except _NotRun:
+            raise
+        except Exception as error:
+            return self._failure(error)
+        finally:
+            self._timeout = None
+        return None
+
+    def _failure(self, error: Exception) -> Failure:
+        match error:
+            case JobFailed():
+                return Failure.of(error)
+            case TimeoutError() if self._timeout and self._timeout.expired():
+                overdue = Failure(
+                    code="timeout", message=f"it ran for over {self.job.timeout_s:g} s"
+                )
+                return _CANCELLED if self._is_stopped else overdue
+            case Invalid():
+                return Failure(code="invalid_job", message=error.message[:2000])
+            case Unavailable() | StorageError():
+                return Failure(code="node", message=error.message[:2000])
+        log.error("an executor failed", exc_info=error, extra={"job": self.job.id})
+        return Failure(code="node", message=f"the node failed with {type(error).__name__}")
+
+    async def _begin(self) -> None:
+        sale, job = self._sale, self.job
+        trade = Trade(sale.trade, sale.buyer, self._desk.keys.public)
+        try:
+            settlement = self._desk.settlement(job.pay)
+            await settlement.check(trade, sale.payment, sale.budget_msat, self._time_left_s())
+        except (Invalid, Unavailable) as error:
+            if not self.has_begun or isinstance(error, Invalid):
+                raise _NotRun(f"the payment is no good: {error}", for_now=False) from None
+        if job.task.size > MAX_DOCUMENT_BYTES:
+            raise JobFailed("limit", f"the task is over {MAX_DOCUMENT_BYTES} bytes")
+        if job.executor not in self._shop.executors:
+            raise _NotRun(f"it runs no {job.executor} jobs", for_now=False)
+        await self._queue()
+        self.has_begun = True
+        if self._is_stopped or self._time_left_s() <= 0:
+            await asyncio.Future()  # the timeout is about to fire
+        self._task = TASK_TYPES[job.executor].decode(await self.blobs.read(job.task))
+
+    async def _queue(self) -> None:
+        if self._sale.patient or self.has_begun or not self._seat.must_queue:
+            await self._seat.take()
+            return
+        try:
+            await asyncio.wait_for(self._seat.take(), _IMPATIENT_S)
+        except TimeoutError:
+            raise _NotRun("its slots are busy", for_now=True) from None
+
+    def _time_left_s(self) -> float:
+        return self._sale.deadline + self.reporter.setup_s - self._desk.clock.now()
+
+    def _reschedule(self) -> None:
+        if self._timeout and not self._timeout.expired():
+            left_s = 0 if self._is_stopped else self._time_left_s()
+            self._timeout.reschedule(asyncio.get_running_loop().time() + left_s)
+
+    def _set_setup(self, setup_s: float) -> None:
+        if (setup_s := min(setup_s, MAX_SETUP_S)) > self.reporter.setup_s:
+            self.reporter.setup_s = setup_s
+            self._reschedule()
+            self._on_extended(Extended(setup_s))
+
+    # What the executor sees
+
+    @property
+    def is_member(self) -> bool:
+        return self.buyer in self._desk.members.roster.members
+
+    async def sub_ask(self, calls: Sequence[Child]) -> list[Result]:
+        async with self._seat.away():
+            return await self._children.ask(self._task, calls, self._time_left_s())
+
+    async def record(self, entry: bytes) -> None:
+        self._entries += 1
+        save = partial(self._shop.sales.record, self._sale, self._entries, self.meter.used, entry)
+        if not self.is_void:
+            self._desk.store.stage(save)
+        await self._desk.store.saved()
+
+    def emit(self, event: RunEvent) -> None:
+        # A sealed result is not given away before it is paid for.
+        if self.job.pay == "tab" or event.type in ("note", "flag", "child"):
+            self.reporter.add(event)
+
+    def audit(self, kind: str, detail: Mapping[str, JsonValue]) -> None:
+        self._desk.store.audit(Entry(self._desk.clock.now(), self.job.id, kind, detail))
+
+    async def ask(self, question: Question) -> None:
+        self.emit(RunEvent(type="note", text=f"waiting for a person to approve {question.action}"))
+        async with self._seat.away():
+            decision = await self._shop.approvals.ask(
+                question, job=self.job, buyer=self.buyer, trade=self._sale.trade
+            )
+        detail = {"step": question.step, "approved": decision.approved, "by": decision.by}
+        self.audit("decision", detail | {"reason": decision.reason})
+        if not decision.approved:
+            raise JobFailed("halted", decision.reason)
+
+    @contextmanager
+    def off_the_clock(self, reason: str) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        began_at, before_s = loop.time(), self.reporter.setup_s
+        timer: asyncio.TimerHandle
+
+        def extend() -> None:
+            """Stay a little ahead, so that neither side's deadline passes between two reports."""
+            nonlocal timer
+            spent_s = loop.time() - began_at
+            self._set_setup(before_s + spent_s + 3)
+            self.emit(RunEvent(type="note", text=f"{reason} ({spent_s:.0f} s)"))
+            timer = loop.call_later(2, extend)
+
+        timer = loop.call_later(0, extend)
+        try:
+            yield
+        finally:
+            timer.cancel()
