@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import traceback
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -165,12 +166,13 @@ class Dispatcher:
             return ToolError(error.message)
         except ValidationError as error:
             return ToolError(first_problem(error))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if deadline.expired():
                 doubt = "" if tool.risk == "read" else ", and may or may not have taken effect"
                 return ToolError(f"{tool.name} took over {tool.timeout_s:g} s{doubt}")
             # The exception's own words may hold the operator's secrets, or the job's.
-            logger.warning("the tool %s raised %s", tool.name, type(error).__name__)
+            at = traceback.extract_tb(error.__traceback__)[-1]
+            logger.warning("%s raised %s at %s:%s", tool.name, type(error), at.filename, at.lineno)
             return ToolError(f"{tool.name} broke, with {type(error).__name__}")
 
     def _end(self, call: _Cleared, ending: str | ToolError) -> None:

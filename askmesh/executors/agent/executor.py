@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from askmesh.errors import Invalid, JobFailed, Unavailable
+from askmesh.errors import JobFailed, Unavailable
 from askmesh.executors.agent.dispatch import Dispatcher
 from askmesh.executors.agent.files import Files
 from askmesh.executors.agent.goals import Examiner
@@ -99,8 +99,8 @@ class AgentExecutor:
             journal=Journal(context),
             files=await Files.open(context.blobs, task.files),
             grant=Grant(task, context, lambda: self._terms(task)),
-            contract=_contract(task),
-            model=None if task.plan else self._models.pick(task.model, profile.settings.model),
+            contract=None if task.output_schema is None else Contract(task.output_schema),
+            model=None if task.plan else self._model(task.model or profile.settings.model),
             skills=profile.skills,
             notes=dict(earlier.notes),
         )
@@ -123,6 +123,9 @@ class AgentExecutor:
             raise JobFailed("node", f"this node has no profile {task.profile!r}; it has {names}")
         return profile if context.is_member else profile.for_strangers()
 
+    def _model(self, name: str | None) -> Model:
+        return self._models.pick(name) if name else self._models.pick(needs=["tools"])
+
     def _terms(self, task: AgentTask) -> Terms:
         profile = self._profiles.get(task.profile or "default")
         return Terms(self._settings, profile.settings if profile else None)
@@ -144,7 +147,7 @@ class AgentExecutor:
         task = scope.task
         pilot = _pilot(scope, profile, history)
         dispatcher = Dispatcher(scope, Overseer(self._oversight, self._models, scope.context, task))
-        examiner = task.goal and Examiner(scope, task.goal, dispatcher, self._judge(scope))
+        examiner = Examiner(scope, task.goal, dispatcher, self._judge(scope)) if task.goal else None
         return Loop(scope, pilot, dispatcher, examiner)
 
     def _judge(self, scope: Scope) -> Model | None:
@@ -159,10 +162,3 @@ def _pilot(scope: Scope, profile: Profile, history: History) -> Pilot:
     if scope.model:
         return ModelPilot(scope, scope.model, profile, history)
     return PlanPilot(scope, scope.task.plan.steps if scope.task.plan else ())
-
-
-def _contract(task: AgentTask) -> Contract | None:
-    try:
-        return None if task.output_schema is None else Contract(task.output_schema)
-    except Invalid as error:
-        raise JobFailed("schema", error.message) from None

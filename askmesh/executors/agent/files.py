@@ -6,14 +6,16 @@ import re
 from pathlib import Path
 from typing import Self
 
-from askmesh.errors import Invalid, JobFailed, Unavailable
+from askmesh.errors import Invalid, Unavailable
 from askmesh.executors.agent.tools.base import ToolError
+from askmesh.limits import MIB
 from askmesh.ports import Blobs, Data
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.packs import unpack_files
+from askmesh.protocol.packs import pack, unpack_files
 from askmesh.protocol.wire import sha256
 
 MAX_LISTED_FILES = 50
+MAX_HANDED_BYTES = 2048 * MIB
 
 
 class Files:
@@ -22,16 +24,14 @@ class Files:
         self.by_name = by_name
         self._by_hash: dict[str, memoryview] | None = None
         self._outputs: dict[str, memoryview] = {}
+        self._handed_bytes = 0
 
     @classmethod
     async def open(cls, blobs: Blobs, body: Body | None) -> Self:
         if body is None:
             return cls(blobs, {})
         data = await blobs.get(body)
-        try:
-            return cls(blobs, await asyncio.to_thread(lambda: unpack_files(_view(data))))
-        except Invalid as error:
-            raise JobFailed("invalid", f"the job's files are unusable: {error}") from None
+        return cls(blobs, await asyncio.to_thread(lambda: unpack_files(_view(data))))
 
     def keep(self, output: str) -> str:
         """Make an output readable under its hash, which is returned."""
@@ -58,6 +58,15 @@ class Files:
         except (Unavailable, Invalid) as error:
             raise ToolError(f"no file of the job has that hash, and {error}") from None
 
+    async def copy(self, data: memoryview) -> bytes:
+        """For a program or a child."""
+        self._hand_out(len(data))
+        return bytes(data) if len(data) < MIB else await asyncio.to_thread(b"".join, [data])
+
+    async def pack(self, files: dict[str, memoryview]) -> bytes:
+        self._hand_out(sum(map(len, files.values())))
+        return await asyncio.to_thread(pack, files.items())
+
     def listing(self) -> str:
         """For a prompt. It reads the files that it lists, so call it off the event loop."""
         shown = list(self.by_name.items())[:MAX_LISTED_FILES]
@@ -65,6 +74,13 @@ class Files:
         if more := len(self.by_name) - len(shown):
             lines.append(f"- and {more} more")
         return "\n".join(lines)
+
+    def _hand_out(self, size_bytes: int) -> None:
+        """Fuel does not pay for these copies, so they have a bound of their own."""
+        if self._handed_bytes + size_bytes > MAX_HANDED_BYTES:
+            most_mib = MAX_HANDED_BYTES // MIB
+            raise ToolError(f"a job hands its programs and children at most {most_mib} MiB")
+        self._handed_bytes += size_bytes
 
     def _hash_all(self) -> dict[str, memoryview]:
         return {sha256(data): data for data in self.by_name.values()}

@@ -61,7 +61,7 @@ class Grant:
         """The tool, with the price and traits that the operator gives it."""
         tool = self._tools[name]
         for pattern, said in self._terms().settings.tools.items():
-            if fnmatchcase(name, pattern):
+            if matches(name, [pattern]):
                 tool = replace(tool, **said.model_dump(exclude={"enabled"}, exclude_none=True))
         return tool
 
@@ -110,15 +110,20 @@ class Grant:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    """In a pattern, only `*` is special."""
+    return any(
+        fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
+        if "*" in pattern
+        else name == pattern
+        for pattern in patterns
+    )
 
 
 def _may_match(prefix: str, patterns: Iterable[str]) -> bool:
-    """Whether a name with this prefix could match: true if the start of a pattern matches it."""
+    """Whether some name with this prefix matches."""
     return any(
-        fnmatchcase(prefix, pattern[:end])
-        for pattern in patterns
-        for end in range(1, len(pattern) + 1)
+        start.startswith(prefix) or (star and prefix.startswith(start))
+        for start, star, _ in (pattern.partition("*") for pattern in patterns)
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from askmesh.errors import Invalid, JobFailed
+from askmesh.errors import Invalid
 from askmesh.executors.agent.scope import Scope
 from askmesh.executors.agent.steps import clip
 from askmesh.executors.agent.tools.notes import MAX_NOTES, NoteKey, NoteText
@@ -24,7 +24,7 @@ MAX_SUMMARY_TOKENS = 2000
 
 _SUMMARISE = Turn(
     role="system",
-    content="Summarise this record of an assistant's work, so that it can go on without the record. "
+    content="Summarise this record of an assistant's work, so that it can go on without it. "
     "Keep every request, fact, figure, name, hash and open question. Reply with the summary alone.",
 )
 
@@ -56,12 +56,9 @@ class Conversation(Wire):
     async def fetch(cls, blobs: Blobs, body: Body | None) -> Self:
         if body is None:
             return cls()
-        try:
-            if body.size > MAX_CONVERSATION_BYTES:
-                raise Invalid(f"the conversation is over {MAX_CONVERSATION_BYTES // MIB} MiB")
-            return cls.decode(await blobs.read(body))
-        except Invalid as error:
-            raise JobFailed("invalid", f"{error}; start a new conversation") from None
+        if body.size > MAX_CONVERSATION_BYTES:
+            raise Invalid(f"the conversation is over {MAX_CONVERSATION_BYTES // MIB} MiB")
+        return cls.decode(await blobs.read(body))
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """The agent's loop: decide, act, observe, until an answer keeps its contract and meets its goal.
 
-Fuel, budget and time bound it through the job's context, and steps bound it here. A resumed run goes
-through the same loop from its first step, and finds in the journal whatever was already done.
+Fuel, budget and time bound it through the job's context, and steps bound it here. A resumed run
+goes through the same loop from its first step, and finds in the journal what was already done.
 """
 
 from askmesh.errors import JobFailed

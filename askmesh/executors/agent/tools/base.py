@@ -47,6 +47,13 @@ class Use:
         self.fuel += fuel
         self.scope.context.meter.require(self.fuel)
 
+    def text(self, data: bytes, what: str) -> str:
+        """A model can see a replacement character, but a plan would pass it on as data."""
+        try:
+            return data.decode(errors="replace" if self.scope.model else "strict")
+        except UnicodeDecodeError as error:
+            raise ToolError(f"{what} is not UTF-8, at byte {error.start}") from None
+
     @property
     def idempotency_key(self) -> str:
         return self.scope.idempotency_key(self.key)
@@ -113,6 +120,5 @@ class _Terse(GenerateJsonSchema):
             described.pop("default", None)
         return described
 
-    def str_schema(self, schema: Any) -> JsonSchemaValue:
-        # Servers that turn a schema into a grammar unroll a length limit, and choke on a large one.
-        return {"type": "string"}
+    def update_with_validations(self, json_schema: Any, core_schema: Any, mapping: Any) -> None:
+        """Servers that turn a schema into a grammar unroll its bounds, and choke on large ones."""

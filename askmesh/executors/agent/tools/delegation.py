@@ -1,25 +1,33 @@
 """`sub_ask`: the child that a call describes, and what the agent is told of its ending."""
 
 import asyncio
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Annotated
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from askmesh.executors.agent.grants import matches
 from askmesh.executors.agent.tools.base import Tool, ToolError, Use
-from askmesh.executors.agent.tools.programs import Streams, input_body, input_of, module_body
-from askmesh.limits import MAX_MSAT, MAX_TEXT_CHARS
+from askmesh.executors.agent.tools.programs import (
+    SHOWN_STDERR_BYTES,
+    Streams,
+    input_body,
+    input_of,
+    module_body,
+)
+from askmesh.limits import MAX_FILES, MAX_MSAT, MAX_TEXT_CHARS
 from askmesh.ports import Child
 from askmesh.protocol.agent import AgentTask, Plan
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import JsonObject, LlmTask, Turn
 from askmesh.protocol.jobs import Task
-from askmesh.protocol.packs import pack
 from askmesh.protocol.references import as_text
 from askmesh.protocol.results import Result
 from askmesh.protocol.wasm import WasmTask
 from askmesh.protocol.wire import ExecutorName
+
+MAX_FILE_PATTERNS = 16
 
 _COMMON = {"executor", "task", "budget_msat", "input", "input_file", "offset", "length"}
 _ALSO = {
@@ -37,7 +45,7 @@ class SubAsk(Streams):
     task: str = ""
     executor: ExecutorName = "agent"
     budget_msat: Annotated[int, Field(ge=1, le=MAX_MSAT)] | None = None
-    files: tuple[str, ...] = ()
+    files: Annotated[tuple[str, ...], Field(max_length=MAX_FILES)] = ()
     module: str | None = None
     code: str | None = None
     # For plans. A model is not told of these, since it would pay for them at every step.
@@ -49,14 +57,17 @@ class SubAsk(Streams):
     output_schema: SkipJsonSchema[JsonObject | None] = None
 
 
+_Builder = Callable[[SubAsk, Use], Awaitable[Task]]
+
+
 async def _describe(asked: SubAsk, use: Use) -> Child:
     given = {name for name in asked.model_fields_set if getattr(asked, name)}
     if stray := sorted(given - _COMMON - _ALSO[asked.executor]):
         raise ToolError(f"{stray[0]} does not go with the executor {asked.executor!r}")
     if asked.executor != "wasm" and not asked.task and not asked.plan:
         raise ToolError("give the child a task")
-    build: dict[str, Any] = {"agent": _agent, "llm": _llm, "wasm": _wasm}
-    task: Task = await build[asked.executor](asked, use)
+    build: dict[str, _Builder] = {"agent": _agent, "llm": _llm, "wasm": _wasm}
+    task = await build[asked.executor](asked, use)
     return Child(use.key, task, asked.budget_msat)
 
 
@@ -105,37 +116,53 @@ def _model(asked: SubAsk, use: Use) -> str | None:
 
 
 async def _input_text(asked: SubAsk, use: Use) -> str:
-    return (await input_of(use, asked) or b"").decode(errors="replace")
+    return use.text(await input_of(use, asked) or b"", "the input")
 
 
 async def _files(asked: SubAsk, use: Use) -> Body | None:
     """The files that are named, or that a pattern matches."""
     files = use.scope.files
+    patterns = [name for name in asked.files if "*" in name and name not in files.by_name]
+    if len(patterns) > MAX_FILE_PATTERNS:
+        raise ToolError(f"files takes at most {MAX_FILE_PATTERNS} patterns")
     chosen: dict[str, memoryview] = {}
-    for pattern in asked.files:
-        names = [] if pattern in files.by_name else files.by_name
-        for name in [name for name in names if matches(name, [pattern])] or [pattern]:
+    for wanted in asked.files:
+        is_pattern = wanted in patterns
+        found = await asyncio.to_thread(_matching, files.by_name, wanted) if is_pattern else []
+        for name in found or [wanted]:
             chosen[name.removeprefix("/in/")] = await files.read(name)
     if not chosen:
         return None
     if chosen.keys() == files.by_name.keys():
         return use.scope.task.files
-    return await use.scope.context.blobs.put(await asyncio.to_thread(pack, chosen.items()))
+    return await use.scope.context.blobs.put(await files.pack(chosen))
+
+
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in names if matches(name, [pattern])]
 
 
 def account(result: Result) -> str | ToolError:
     """The child's ending as JSON, which is an error unless the child completed."""
-    told: dict[str, JsonValue] = {"status": result.status}
+    told: JsonObject = {"status": result.status}
     if result.error:
         told["error"] = result.error.model_dump()
     told["output_sha256"] = result.output_sha256
     told["cost_msat"] = result.cost_msat
-    told["output"] = result.output[: MAX_TEXT_CHARS + 1].decode(errors="replace")
-    if result.status != "completed":
-        return ToolError(as_text(told))
-    if len(result.output) > MAX_TEXT_CHARS:
-        return ToolError(f"the child's output of {len(result.output):,} bytes is too long to read")
-    return as_text(told)
+    if result.stderr:
+        told["stderr"] = result.stderr[-SHOWN_STDERR_BYTES:].decode(errors="replace")
+    told |= _output(result.output)
+    return as_text(told) if result.status == "completed" else ToolError(as_text(told))
+
+
+def _output(output: bytes) -> JsonObject:
+    """Exact or absent: a plan that uses `output` must never get an altered one."""
+    if len(output) > MAX_TEXT_CHARS:
+        return {"output_withheld": f"its {len(output):,} bytes are too many to read"}
+    try:
+        return {"output": output.decode()}
+    except UnicodeDecodeError:
+        return {"output_withheld": f"its {len(output):,} bytes are not UTF-8"}
 
 
 def sub_ask_tool() -> Tool:

@@ -5,7 +5,7 @@ import re
 from pydantic import JsonValue
 from pydantic_core import to_json
 
-from askmesh.executors.agent.tools.base import Arguments, Tool, Use
+from askmesh.executors.agent.tools.base import Arguments, Tool, ToolError, Use
 from askmesh.protocol.references import as_text
 
 _FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL)
@@ -20,6 +20,8 @@ class Finish(Arguments):
 async def _finish(arguments: Finish, use: Use) -> str:
     answer, contract = as_text(arguments.answer), use.scope.contract
     if contract is None:
+        if use.scope.model and (arguments.answer is None or not answer.strip()):
+            raise ToolError("the answer is empty")
         return answer
     fenced = _FENCED.fullmatch(answer.strip())
     document = fenced[1].strip() if fenced else answer

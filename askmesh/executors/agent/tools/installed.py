@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError, create_model
+from pydantic_core import from_json
 
 from askmesh.errors import UsageError
 from askmesh.executors.agent.tools.base import Arguments, Tool, ToolError, Use
@@ -55,7 +56,7 @@ def function_tool(name: str, function: Callable[..., Any]) -> Tool:
         else:
             result = await asyncio.to_thread(function, **given)
         try:
-            return as_text(output.dump_python(output.validate_python(result), mode="json"))
+            return as_text(from_json(output.dump_json(output.validate_python(result))))
         except ValidationError as error:
             raise ToolError(f"{name} returned a wrong result: {first_problem(error)}") from None
 

@@ -42,8 +42,9 @@ class RunWasm(Streams):
 
 
 async def module_body(use: Use, module: str) -> Body:
-    is_text = module.lstrip().startswith(("(", ";;")) and module not in use.scope.files.by_name
-    data = module.encode() if is_text else bytes(await use.scope.files.read(module))
+    files = use.scope.files
+    is_text = module.lstrip().startswith(("(", ";;")) and module not in files.by_name
+    data = module.encode() if is_text else await files.copy(await files.read(module))
     return await use.scope.context.blobs.put(data)
 
 
@@ -55,7 +56,7 @@ async def input_of(use: Use, streams: Streams) -> bytes | None:
     if streams.input is not None:
         raise ToolError("give either input or input_file")
     data = await use.scope.files.read(streams.input_file)
-    return bytes(byte_range(data, streams.offset, streams.length))
+    return await use.scope.files.copy(byte_range(data, streams.offset, streams.length))
 
 
 async def input_body(use: Use, streams: Streams) -> Body | None:
@@ -96,18 +97,18 @@ async def _run(sandbox: Sandbox, task: WasmTask, use: Use) -> str:
     printed = _printed(run.outcome.output)
     stderr = run.outcome.stderr[-SHOWN_STDERR_BYTES:].decode(errors="replace").strip()
     if run.error:
-        parts = (f"{run.error.code}: {run.error.message}", stderr, printed)
+        parts = (f"{run.error.code}: {run.error.message}", stderr, printed.decode(errors="replace"))
         raise ToolError("\n".join(part for part in parts if part))
     if stderr:
         use.hint = f"standard error: {stderr}"
-    return printed
+    return use.text(printed, "what the program printed")
 
 
-def _printed(output: Data) -> str:
+def _printed(output: Data) -> bytes:
     size = len(output) if isinstance(output, bytes) else output.stat().st_size
     if size > MAX_TEXT_CHARS:
         raise ToolError(f"the program printed {size:,} bytes, over the {MAX_TEXT_CHARS:,} allowed")
-    return (output if isinstance(output, bytes) else output.read_bytes()).decode(errors="replace")
+    return output if isinstance(output, bytes) else output.read_bytes()
 
 
 def program_tools(sandbox: Sandbox, runtimes: Collection[str]) -> list[Tool]:

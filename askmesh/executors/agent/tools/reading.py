@@ -1,7 +1,6 @@
 """`fetch_blob`, `sha256` and `regex_search`: the tools that read bytes."""
 
 import asyncio
-import codecs
 import time
 from typing import Annotated, Any
 
@@ -43,6 +42,7 @@ class FetchBlob(Arguments):
     sha256: str | None = None
     offset: Offset = 0
     length: Annotated[int, Field(ge=1)] | None = None
+    as_hex: bool = False
 
 
 async def _fetch_blob(arguments: FetchBlob, use: Use) -> str:
@@ -51,31 +51,27 @@ async def _fetch_blob(arguments: FetchBlob, use: Use) -> str:
         raise ToolError("give a file or a sha256")
     data = await use.scope.files.read(name)
     wanted = byte_range(data, arguments.offset, arguments.length)
-    if use.scope.model is not None:
-        wanted = wanted[: use.scope.page_chars]
+    if use.scope.model:
+        wanted = _page(wanted, use.scope.page_chars // (2 if arguments.as_hex else 1))
     elif len(wanted) > MAX_TEXT_CHARS:
         # A plan cannot notice that it got only the first page, so it gets all or nothing.
         raise ToolError(f"{len(wanted)} bytes are too many; give a length up to {MAX_TEXT_CHARS}")
     use.spend(len(wanted) // KIB)
-    text, taken = _as_utf8(wanted, ends=arguments.offset + len(wanted) == len(data))
-    if text is None:
-        taken = len(wanted) if use.scope.model is None else min(taken, use.scope.page_chars // 2)
-        text = wanted[:taken].hex()
-        use.hint = "not UTF-8 from this offset, so shown as hex. "
-    if taken < len(data):
-        end = arguments.offset + taken
-        use.hint += f"bytes {arguments.offset} to {end} of {len(data)}"
+    if len(wanted) < len(data):
+        end = arguments.offset + len(wanted)
+        use.hint = f"bytes {arguments.offset} to {end} of {len(data)}"
         use.hint += f"; the next offset is {end}" if end < len(data) else ""
-    return text
+    return (
+        wanted.hex() if arguments.as_hex else use.text(bytes(wanted), "without as_hex, the range")
+    )
 
 
-def _as_utf8(page: memoryview, *, ends: bool) -> tuple[str | None, int]:
-    """The text, less a character that the page cuts in two, and how many bytes it takes."""
-    try:
-        text, taken = codecs.utf_8_decode(page, "strict", ends)
-    except UnicodeDecodeError:
-        return None, len(page)
-    return (text, taken) if taken or not page else (None, len(page))
+def _page(data: memoryview, most_bytes: int) -> memoryview:
+    """It ends between two characters."""
+    end = most_bytes
+    while most_bytes - 3 < end < len(data) and data[end] >> 6 == 0b10:
+        end -= 1
+    return data[:end]
 
 
 class Sha256(Arguments):
