@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from askmesh.errors import JobFailed
-from askmesh.executors.wasm.profile import profile
+from askmesh.executors.wasm.profile import compiler_digest
 
 _OURS = "*.wasmtime.*"
 
@@ -24,7 +24,7 @@ def prepare(folder: Path) -> None:
 
 
 def file_name(module_sha256: str) -> str:
-    return f"{module_sha256}-{profile().partition(':')[2]}.wasmtime.code"
+    return f"{module_sha256}-{compiler_digest()}.wasmtime.code"
 
 
 def store(path: Path, code: bytearray) -> None:

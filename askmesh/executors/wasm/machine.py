@@ -99,10 +99,11 @@ class Machine:
         try:
             self._instance.instantiate(program.module)
         except wasmtime.Trap as trap:
-            raise JobFailed("invalid_module", last_cause(trap)) from None
+            cause = last_cause(trap)
+            raise JobFailed("invalid_module", f"the module cannot start: {cause}") from None
         except wasmtime.WasmtimeError as error:
             cause = last_cause(error)
-            if "limit" not in cause and "count too high" not in cause:
+            if "limit" not in cause:
                 raise
             raise JobFailed("limit", f"the module cannot start: {cause}") from None
 
@@ -160,10 +161,8 @@ class Machine:
 
 
 def _output_files(guest: Guest) -> list[tuple[str, memoryview]]:
-    root = guest.mounts["/"]
-    if isinstance(root.entries.get("out"), dict):  # the program never went there
-        return []
-    folder = guest.disk.child(root, "out")
+    root = guest.mounts.get("/")
+    folder = root.entries.get("out") if root else None  # a node once the program has been there
     files: list[tuple[str, memoryview]] = []
     size = 0
     if isinstance(folder, Directory):

@@ -14,13 +14,27 @@ from wasmtime import _bindings as bindings
 from wasmtime import _ffi as ffi
 
 from askmesh.executors.wasm import profile
-from askmesh.limits import MAX_MEMORY_BYTES, MIB
+from askmesh.limits import KIB, MAX_MEMORY_BYTES, MIB
 
 _HOST_STACK_BYTES = 2 * MIB
 _UNMETERED = 2**62
 _Callback = ctypes.CFUNCTYPE(c_size_t, c_void_p, c_void_p, c_void_p, c_size_t)
 _AddressSpace = ctypes.c_char * MAX_MEMORY_BYTES
 _RESULT = struct.Struct("<i")
+_POOL = {
+    "total_core_instances": 1,
+    "total_stacks": 1,
+    "total_gc_heaps": 1,
+    "total_memories": 2,  # the second holds exceptions
+    "total_tables": profile.MAX_TABLES,
+    "max_tables_per_module": profile.MAX_TABLES,
+    "table_elements": profile.MAX_TABLE_ELEMENTS,
+    "max_memory_size": MAX_MEMORY_BYTES,
+    "max_core_instance_size": 128 * MIB,
+    "async_stack_keep_resident": 32 * KIB,
+    "linear_memory_keep_resident": 128 * KIB,
+    "table_keep_resident": 16 * KIB,
+}
 
 # Unlike the binding's handle, this one keeps the interpreter's lock, which halves a call's cost.
 _library = ctypes.PyDLL(str(ffi.filename))
@@ -58,7 +72,17 @@ def new_engine() -> wasmtime.Engine:
         getattr(wasmtime.Config, name).fset(config, value)  # `setattr` would take a misspelt name
     stack_bytes = profile.ENGINE["max_wasm_stack"] + _HOST_STACK_BYTES
     bindings.wasmtime_config_async_stack_size_set(config.ptr(), stack_bytes)
+    _reuse_mappings(config)
     return wasmtime.Engine(config)
+
+
+def _reuse_mappings(config: wasmtime.Config) -> None:
+    """Have wasmtime wipe one guest's mappings for the next, which is quicker than making them."""
+    pool = bindings.wasmtime_pooling_allocation_config_new()
+    for name, value in _POOL.items():
+        getattr(bindings, f"wasmtime_pooling_allocation_config_{name}_set")(pool, value)
+    bindings.wasmtime_pooling_allocation_strategy_set(config.ptr(), pool)
+    bindings.wasmtime_pooling_allocation_config_delete(pool)
 
 
 class Linker(wasmtime.Linker):
@@ -104,8 +128,7 @@ class Instance:
     def __init__(self, engine: wasmtime.Engine, memory_bytes: int) -> None:
         self._store = _store_new(engine.ptr(), None, None)
         self._context = _store_context(self._store)
-        tables = profile.MAX_TABLES
-        _store_limiter(self._store, memory_bytes, profile.MAX_TABLE_ELEMENTS, -1, tables, -1)
+        _store_limiter(self._store, memory_bytes, -1, -1, -1, -1)
         self._instance = bindings.wasmtime_instance_t()
         self._fuel = c_uint64()
         self._fuel_address = addressof(self._fuel)

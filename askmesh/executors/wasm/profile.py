@@ -28,8 +28,8 @@ ENGINE: dict[str, bool | int] = {
     "wasm_wide_arithmetic": False,
 }
 
-# The host's work is priced like the guest's, at about one fuel a nanosecond. A byte costs one.
-CALL_FUEL = 2000
+# The host's work costs about one fuel for each nanosecond that it takes. A byte costs one.
+CALL_FUEL = 4000
 STEP_FUEL = 300  # a buffer, an argument, a part of a path, a directory entry, a subscription
 CHECKPOINT_FUEL = 10**7
 
@@ -42,17 +42,30 @@ MAX_NAME_BYTES = 255
 MAX_LINK_HOPS = 32
 MAX_OPEN_FILES = 1024
 MAX_VECTOR = 1024  # buffers in a read or a write, subscriptions in a poll
-MAX_TABLES = 16
+MAX_TABLES = 8
 MAX_TABLE_ELEMENTS = 1_000_000
 
 
 @cache
 def profile(runtime_hash: str = "") -> str:
     """The profile's name and a digest of the settings above, wasmtime's version and the runtime."""
-    from importlib.metadata import version
-
     settings = sorted((name, value) for name, value in globals().items() if name.isupper())
     # Patch releases carry fixes alone, and nodes that differ by one must still be comparable.
-    release = version("wasmtime").partition(".")[0]
-    digest = hashlib.sha256(repr((settings, release, runtime_hash)).encode())
-    return f"{NAME}:{digest.hexdigest()[:32]}"
+    release = _wasmtime_version().partition(".")[0]
+    return f"{NAME}:{_digest(settings, release, runtime_hash)}"
+
+
+@cache
+def compiler_digest() -> str:
+    """The part of the profile that compiled code depends on."""
+    return _digest(NAME, ENGINE, MAX_TABLES, MAX_TABLE_ELEMENTS, _wasmtime_version())
+
+
+def _wasmtime_version() -> str:
+    from importlib.metadata import version
+
+    return version("wasmtime")
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

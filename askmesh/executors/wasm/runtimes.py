@@ -12,6 +12,14 @@ SCRIPT = "main.py"
 _MODULE, _LIBRARY = "python-snapshot.wasm", "python-stdlib.zip"
 _LIBRARY_PATH = "usr/local/lib/python315.zip"
 _PLOT_DATA = "matplotlib/mpl-data"
+_INTERPRETER = "/usr/local/bin/python.wasm"
+# The module is a snapshot of a started interpreter, which is past reading PYTHONPATH.
+_LAUNCHER = """\
+import os, sys, _reactor
+os.chdir("/in")
+sys.path.append("/in")
+sys.exit(_reactor.run(sys.argv[1:], dict(os.environ)))
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +29,8 @@ class Runtime:
     hash: str
 
     entry = "run"
-    args = ("/usr/local/bin/python.wasm", f"/{SCRIPT}")
-    env: ClassVar = {"HOME": "/tmp", "PYTHONPATH": "/in", "PYTHONTZPATH": "", "TMPDIR": "/tmp"}
+    args = (_INTERPRETER, "-c", _LAUNCHER, _INTERPRETER, f"/{SCRIPT}")
+    env: ClassVar = {"HOME": "/tmp", "PYTHONTZPATH": "", "TMPDIR": "/tmp"}
 
     @property
     def module(self) -> Path:

@@ -1,0 +1,273 @@
+import asyncio
+import os
+import random
+import sys
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from askmesh.executors.wasm import builder, cache, runtimes
+from askmesh.executors.wasm.batch import Batch
+from askmesh.executors.wasm.pool import Pool
+from askmesh.executors.wasm.runtimes import Runtime
+from askmesh.limits import DAY_S, MIB
+from askmesh.protocol.packs import pack, unpack
+from askmesh.protocol.wire import sha256
+from askmesh.settings.wasm import WasmSettings
+from tests.support.sandbox import COUNT, ECHO, Runner, files_of
+from tests.support.wat import compiler_bomb, forever, program, show, wasi
+
+LOOP = program(forever())
+# Prints its arguments, environment and some random bytes, and moves /in/a to /out/é.
+PROBE = program(
+    wasi("args_get", 200, 300)
+    + wasi("environ_get", 200, 320)
+    + wasi("random_get", 340, 8)
+    + show(300, 48)
+    + wasi("path_rename", 3, 100, 4, 3, 110, 6),
+    extra='(data (i32.const 100) "in/a") (data (i32.const 110) "out/é")',
+)
+
+
+def children(kind):
+    found = []
+    for child in psutil.Process().children():
+        if child.status() != psutil.STATUS_ZOMBIE and kind in " ".join(child.cmdline()):
+            found.append(child)
+    return found
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not (value := condition()):
+            await asyncio.sleep(0.01)
+    return value
+
+
+async def spinning(run):
+    """A job that is known to be burning fuel."""
+    started = asyncio.Event()
+    job = run.pool.run(run.task(LOOP), run.blobs, 10**15, on_fuel=lambda _: started.set())
+    task = asyncio.create_task(job)
+    await started.wait()
+    return task
+
+
+async def test_a_job_gets_its_arguments_environment_and_files(run):
+    options = {"args": ("x y",), "env": {"B": "2", "A": "1"}, "files": {"a": b"data"}}
+    first = await run(PROBE, **options)
+    assert first.outcome.output[:40] == b"program\0x y".ljust(20, b"\0") + b"A=1\0B=2".ljust(
+        20, b"\0"
+    )
+    assert files_of(first) == {"é": b"data"}
+    assert await run(PROBE, **options | {"env": {"A": "1", "B": "2"}}) == first
+    assert (await run(PROBE, **options, seed=1)).outcome.output[40:] != first.outcome.output[40:]
+
+
+async def test_large_input_and_output_arrive_whole(run):
+    data = random.Random(0).randbytes(5 * MIB + 1)
+    assert (await run(ECHO, data)).outcome.output == data
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "words"),
+    [
+        ({"files": {"../a": b""}}, "invalid", "not a plain relative path"),
+        ({"item_fuel": 1, "input": b"not a pack"}, "invalid", "pack"),
+        ({"runtime": "ruby"}, "node", "no 'ruby' runtime"),
+        ({"memory_bytes": 4096 * MIB}, "node", "at most 2048 MiB"),
+    ],
+)
+async def test_a_task_that_cannot_run_says_why_and_costs_nothing(run, options, code, words):
+    result = await run(ECHO, **options)
+    assert (result.error.code, result.fuel_used) == (code, 0)
+    assert words in result.error.message
+
+
+async def test_a_broken_module_is_invalid(run):
+    assert (await run(b"#!/bin/sh")).error.code == "invalid_module"
+
+
+async def test_a_program_can_grow_to_the_whole_of_its_memory(run):
+    grow = "(if (i32.lt_s (memory.grow (i32.const 32767)) (i32.const 0)) (then unreachable))"
+    result = await run(program(grow + show(2**31 - 1, 1)), memory_bytes=2048 * MIB)
+    assert result.outcome.output == b"\0"
+
+
+async def test_a_cancel_kills_the_worker_while_other_jobs_go_on(run):
+    endless = await spinning(run)
+    [worker] = children("wasm.worker")
+    assert (await run(COUNT, b"a b")).outcome.output == b"2\n"
+    endless.cancel()
+    await asyncio.wait([endless])
+    assert endless.cancelled()
+    assert not worker.is_running()
+
+
+async def test_a_dead_worker_fails_its_job_as_the_nodes_fault_and_is_replaced(run):
+    endless = await spinning(run)
+    children("wasm.worker")[0].kill()
+    assert (await endless).error.code == "node"
+    assert (await run(ECHO, b"a")).outcome.output == b"a"
+    children("wasm.worker")[0].kill()
+    await until(lambda: not run.pool._idle[0].alive)
+    assert (await run(ECHO, b"b")).outcome.output == b"b"
+
+
+async def test_many_jobs_share_the_workers_which_hold_no_secret(run, monkeypatch):
+    monkeypatch.setenv("MODEL_KEY", "secret")
+    results = await asyncio.gather(*(run(ECHO, b"%d" % n) for n in range(50)))
+    assert [result.outcome.output for result in results] == [b"%d" % n for n in range(50)]
+    workers = children("wasm.worker")
+    assert len(workers) == 2
+    assert "MODEL_KEY" not in workers[0].environ()
+    assert all(file.path.endswith(".code") for file in workers[0].open_files())
+    await run.pool.__aexit__()
+    assert children("wasm.worker") == []
+
+
+NODE = """
+import asyncio, sys
+from askmesh.executors.wasm.pool import Pool
+from askmesh.settings.wasm import WasmSettings
+from tests.support.sandbox import Runner
+
+run = Runner(Pool(WasmSettings(cache_dir=sys.argv[1]), workers=1), None)
+say = lambda _: print("wasmtime" in sys.modules, flush=True)
+asyncio.run(run.pool.run(run.task(sys.argv[2]), run.blobs, 10**15, on_fuel=say))
+"""
+
+
+async def test_a_node_loads_no_wasmtime_and_its_worker_dies_with_it(cache_dir, pytestconfig):
+    node = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-c", NODE, cache_dir, LOOP),
+        stdout=asyncio.subprocess.PIPE,
+        cwd=pytestconfig.rootpath,
+    )
+    loaded = await node.stdout.readline()
+    [worker] = psutil.Process(node.pid).children()
+    node.kill()
+    await node.communicate()
+    assert loaded == b"False\n"
+    await until(lambda: has_ended(worker))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("cap", [("COMPILE_BYTES", 200 * MIB), ("COMPILE_CPU_S", 1)])
+async def test_a_module_that_explodes_the_compiler_meets_a_cap(run, monkeypatch, cap):
+    monkeypatch.setattr(builder, "COMPILE_CPU_S_PER_MIB", 0)
+    monkeypatch.setattr(builder, *cap)
+    bomb, other = await asyncio.gather(run(compiler_bomb()), run(ECHO, b"a"))
+    assert (bomb.error.code, other.outcome.output) == ("limit", b"a")
+    assert "compiling" in bomb.error.message
+
+
+async def test_a_cancel_kills_the_compiler(run):
+    job = asyncio.create_task(run(compiler_bomb()))
+    [compiler] = await until(lambda: children("wasm.compiler"))
+    job.cancel()
+    await asyncio.wait([job])
+    assert not compiler.is_running()
+
+
+async def test_nodes_share_compiled_code_and_replace_what_is_damaged(tmp_path):
+    settings = WasmSettings(cache_dir=tmp_path / "cache")
+
+    async def node():
+        async with Pool(settings, workers=1) as pool:
+            return await Runner(pool, tmp_path)(COUNT, b"a b c")
+
+    cold, twin = await asyncio.gather(node(), node())
+    [entry] = settings.cache_dir.iterdir()
+    inode = entry.stat().st_ino
+    assert cold == twin == await node()
+    assert entry.stat().st_ino == inode
+    os.truncate(entry, 100)
+    assert await node() == cold
+
+
+async def test_no_code_is_loaded_from_a_folder_that_others_can_write_to(tmp_path):
+    tmp_path.chmod(0o777)
+    async with Pool(WasmSettings(cache_dir=tmp_path), workers=1) as pool:
+        assert "others can write" in (await Runner(pool, tmp_path)(ECHO)).error.message
+
+
+@pytest.mark.parametrize(
+    ("max_bytes", "days", "kept"), [(100, 9, 4), (25, 9, 2), (100, 2.5, 3), (1, 9, 1)]
+)
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path, max_bytes, days, kept):
+    entries = [tmp_path / cache.file_name(str(age)) for age in range(4)]
+    for age, entry in enumerate([*entries, tmp_path / "not ours"]):
+        entry.write_bytes(bytes(10))
+        os.utime(entry, (0, time.time() - age * DAY_S))
+    cache.prune(entries[0], max_bytes, days * DAY_S)
+    assert set(tmp_path.iterdir()) == {*entries[:kept], tmp_path / "not ours"}
+
+
+async def test_a_runtime_compiles_off_the_clock_and_outlives_a_cancel(tmp_path, monkeypatch):
+    runtime = Runtime(tmp_path, sha256(ECHO), "hash")
+    runtime.module.write_bytes(ECHO)
+    monkeypatch.setattr(runtimes, "installed", lambda: {"python": runtime})
+    reasons = []
+
+    @contextmanager
+    def off_the_clock(reason):
+        reasons.append(reason)
+        job.cancel()
+        yield
+
+    async with Pool(WasmSettings(cache_dir=tmp_path / "cache"), workers=1) as pool:
+        run = Runner(pool, tmp_path)
+        task = run.task("print(1)", runtime="python")
+        job = asyncio.create_task(pool.run(task, run.blobs, 10**9, off_the_clock))
+        await asyncio.wait([job])
+        assert job.cancelled()
+        assert "python runtime" in reasons[0]
+        assert pool.runtimes == {"python": "hash"}
+        await until((tmp_path / "cache" / cache.file_name(runtime.module_sha256)).exists)
+
+
+async def test_each_item_of_a_batch_runs_as_it_would_alone(run):
+    inputs, files = [b"a", b"", b"a"], {"a": b"shared"}
+    batch, items = await run.batch(PROBE, inputs, files=files)
+    alone = [await run(PROBE, data, files=files) for data in inputs]
+    assert [(item.fuel_used, output) for item, output in items] == [
+        (result.fuel_used, result.outcome.output) for result in alone
+    ]
+    assert batch.fuel_used == sum(result.fuel_used for result in alone)
+    assert files_of(batch) == {f"{index}/é": b"shared" for index in range(3)}
+
+
+async def test_an_item_that_fails_stops_no_other(run):
+    batch, items = await run.batch(COUNT, [b"a", bytes(10_000), b"a b"], item_fuel=50_000)
+    assert batch.error is None
+    assert [(item.error and item.error.code, output) for item, output in items] == [
+        (None, b"1\n"),
+        ("out_of_fuel", b""),
+        (None, b"2\n"),
+    ]
+
+
+async def test_a_batch_leaves_out_what_it_has_no_fuel_for(run):
+    each = (await run(COUNT, b"a")).fuel_used
+    for fuel, done in [(3 * each, 3), (3 * each - 1, 2), (each, 1), (each - 1, 0)]:
+        batch, items = await run.batch(COUNT, [b"a"] * 3, fuel=fuel)
+        assert [output for _, output in items] == [b"1\n"] * done
+        assert (batch.error and batch.error.code) == (None if done else "out_of_fuel")
+        assert batch.fuel_used == fuel
+
+
+def test_a_batch_leaves_out_what_it_has_no_room_for(run_here, monkeypatch):
+    monkeypatch.setattr("askmesh.executors.wasm.batch.MAX_OUTPUT_BYTES", 2500)
+    batch = Batch()
+    inputs = memoryview(pack([("", bytes(1000))] * 3))
+    batch.run(lambda stdin, fuel: run_here(ECHO, stdin, fuel=fuel), inputs, 10**9, 10**6)
+    assert (len(unpack(batch.output)), batch.error) == (2, None)

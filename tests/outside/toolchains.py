@@ -1,0 +1,43 @@
+"""Programs from real toolchains, which are installed into .cache/programs when missing."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+CACHE = Path(__file__).parents[2] / ".cache" / "programs"
+
+
+def _run(*command, **environment):
+    subprocess.run(command, check=True, env=os.environ | environment)
+
+
+def _install(path, *command):
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        _run(*command)
+    return path
+
+
+def build_c(source, module):
+    uv = (sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable)
+    zig = _install(CACHE / "zig/ziglang/zig", *uv, "--target", CACHE / "zig", "ziglang")
+    options = ("--target=wasm32-wasi", "-O2", "-s", "-o", module)
+    _run(zig, "cc", source, *options, ZIG_GLOBAL_CACHE_DIR=str(CACHE / "zig-cache"))
+    return module.read_bytes()
+
+
+def build_go(source, module):
+    create = ("micromamba", "create", "-y", "-p", CACHE / "go", "-c", "conda-forge", "go-nocgo")
+    go = _install(CACHE / "go/bin/go", *create)
+    offline = {"GOTOOLCHAIN": "local", "GOPROXY": "off", "GOCACHE": str(CACHE / "go-cache")}
+    _run(go, "build", "-o", module, source, GOOS="wasip1", GOARCH="wasm", **offline)
+    return module.read_bytes()
+
+
+def esbuild():
+    package = "@esbuild/wasi-preview1"
+    # npm must be forced, since the package declares that it is for another platform.
+    install = ("npm", "install", "--force", "--ignore-scripts", "--prefix", CACHE / "esbuild")
+    module = CACHE / "esbuild/node_modules" / package / "esbuild.wasm"
+    return _install(module, *install, package).read_bytes()
