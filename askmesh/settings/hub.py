@@ -1,5 +1,6 @@
 """`[hub]`: the relay and blob server that a node can host."""
 
+import contextlib
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveInt, field_validator
@@ -31,7 +32,8 @@ class HubSettings(Section):
 
 
 def host_and_port(listen: str) -> tuple[str, int]:
-    parts = urlsplit(f"//{listen}")
-    if not parts.hostname or parts.port is None or parts.netloc != listen:
-        raise ValueError("write it as HOST:PORT, such as 0.0.0.0:7447")
-    return parts.hostname, parts.port
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{listen}")
+        if parts.hostname and parts.port is not None and parts.netloc == listen:
+            return parts.hostname, parts.port
+    raise ValueError("write it as HOST:PORT, such as 0.0.0.0:7447")
