@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import pandas as pd  # type: ignore  # it is in the sandbox, and need not be on this machine
+import pandas as pd
 
 sales = pd.concat(pd.read_csv(path) for path in sorted(Path("/in").rglob("*.csv")))
 sales["revenue"] = sales["units"] * sales["price"]

@@ -69,7 +69,8 @@ class Machine:
             raise JobFailed("invalid_module", f"the module exports no `{entry}` function; {advice}")
         if main.params or main.results not in ([], [wasmtime.ValType.i32()]):
             raise JobFailed("invalid_module", f"`{entry}` must take nothing and return nothing")
-        start = [(START_EXPORT.encode(), False)] if START_EXPORT in exports else []
+        has_start = isinstance(exports.get(START_EXPORT), wasmtime.FuncType)
+        start = [(START_EXPORT.encode(), False)] if has_start else []
         return Program(linked, (*start, (entry.encode(), bool(main.results))))
 
     def run(self, program: Program, setup: Setup, stdin: memoryview, fuel: int) -> Ending:

@@ -6,6 +6,7 @@ import wasmtime
 
 from askmesh.errors import JobFailed
 from askmesh.executors.wasm import native, profile
+from askmesh.executors.wasm.modules import START_EXPORT
 from askmesh.limits import MAX_STDERR_BYTES, MIB
 from tests.support.sandbox import COUNT, ECHO
 from tests.support.wat import forever, program, repeat, show, wasi
@@ -136,6 +137,10 @@ def test_a_start_function_runs_first_and_on_the_jobs_fuel(run_here):
     assert run_here(program(show(17, 1), extra=extra)).stdout == b"ab"
     endless = program("", extra=f"(func $s {forever()}) (start $s)")
     assert run_here(endless, fuel=1000).error.code == "out_of_fuel"
+
+
+def test_an_export_that_takes_the_start_functions_name_harms_nothing(run_here):
+    assert run_here(program("", extra=f'(export "{START_EXPORT}" (memory 0))')).error is None
 
 
 @pytest.mark.parametrize("trap", [OUT_OF_BOUNDS, "(drop (i32.div_u (local.get $i) (i32.const 0)))"])
