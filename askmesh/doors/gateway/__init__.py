@@ -1,0 +1,1 @@
+"""The mesh as an OpenAI-compatible API."""
