@@ -1,0 +1,165 @@
+"""The wallet's money at one mint, and the ways in and out of it besides trades."""
+
+import asyncio
+import secrets
+import sqlite3
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from askmesh.errors import UsageError
+from askmesh.limits import DAY_S
+from askmesh.planes.settlement.coins import split
+from askmesh.planes.settlement.deposits import Deposits
+from askmesh.planes.settlement.ecash import MAX_PROOFS, Proof, total
+from askmesh.planes.settlement.line import Refused
+from askmesh.planes.settlement.mint import MeltQuote
+from askmesh.planes.settlement.teller import Draft, InFlight, Spent, Teller
+from askmesh.planes.settlement.vault import Operation, Request
+from askmesh.protocol.wire import sha256
+from askmesh.storage.database import transaction
+
+LIGHTNING_WAIT_S = 60
+RENEW_WITHIN_S = 30 * DAY_S
+
+
+class Account:
+    def __init__(self, db: sqlite3.Connection, teller: Teller) -> None:
+        self.teller = teller
+        self.mint = teller.mint
+        self.vault = teller.vault
+        self.deposits = Deposits(db, teller)
+        self._db = db
+
+    async def send(self, sat: int) -> list[Proof]:
+        async with self.teller.turn():
+            proofs = await self._exactly(sat)
+            with transaction(self._db):
+                self.vault.mark_sent(proofs)
+        return proofs
+
+    async def receive(self, proofs: Sequence[Proof]) -> int:
+        """Swap a token's proofs for our own, and return the sat gained."""
+        checked = [await self._checked(proof) for proof in proofs]
+        name = _name("receive", checked)
+        if (begun := self.vault.operation(name)) and begun.is_done:
+            raise UsageError("this wallet has received the token already")
+        try:
+            async with self.teller.turn():
+                return total(
+                    (await self.teller.perform(name, partial(_swap, checked))).request.kept
+                )
+        except Spent:
+            raise UsageError("the token is already spent", "Ask its sender for another.") from None
+
+    async def absorb(self, proofs: Sequence[Proof]) -> int:
+        """Swap any number of proofs for new ones, and return the sat gained. Needs the turn."""
+        gained_sat, tariff = 0, await self.mint.tariff()
+        for start in range(0, len(proofs), MAX_PROOFS):
+            batch = proofs[start : start + MAX_PROOFS]
+            if total(batch) > tariff.fee(batch):
+                operation = await self.teller.perform(_name("absorb", batch), partial(_swap, batch))
+                gained_sat += total(operation.request.kept)
+        return gained_sat
+
+    async def reclaim(self) -> int:
+        async with self.teller.turn():
+            await self.teller.drop_spent(self.vault.sent())
+            return await self.absorb(await self.mint.those("UNSPENT", self.vault.sent()))
+
+    async def withdraw(self, quote: MeltQuote) -> int:
+        """Pay a quoted invoice, and return all the sat that this cost."""
+        await self.mint.require(8)
+        name = f"withdraw:{self.mint.url}:{quote.quote}"
+        try:
+            async with self.teller.turn():
+                before_sat = self.vault.balance().spendable_sat
+                # Exact proofs keep the rest of the wallet free while Lightning takes its time.
+                sat = (await self.mint.tariff()).gross(quote.amount + quote.fee_reserve)
+                inputs = await self._exactly(sat)
+                split_fee_sat = max(0, before_sat - self.vault.balance().spendable_sat)
+                await self.teller.perform(name, partial(_melt, quote, inputs))
+        except InFlight:
+            if self.vault.operation(name) is None:
+                raise
+        payment = await self._await_lightning(name)
+        return split_fee_sat + sat - total(await self.mint.recover(payment.request.kept))
+
+    async def catch_up(self) -> None:
+        """Finish what was cut short, collect paid deposits, and renew ecash that is to expire."""
+        for deposit in self.deposits.awaited():
+            await self.deposits.collect(deposit)
+        if self.vault.unfinished() or self._expiring():
+            async with self.teller.turn():
+                if expiring := self._expiring():
+                    tariff = await self.mint.tariff()
+                    stale = [one for one in expiring if one.id != tariff.active.id]
+                    await self.absorb([one for one in stale if one.id in tariff.keysets])
+
+    def too_little(self, sat: int) -> UsageError:
+        return UsageError(
+            f"the wallet has too little ecash at {self.mint.url} for {sat:,} sat and the fee",
+            f"Run `askmesh wallet deposit AMOUNT --mint {self.mint.url}`.",
+        )
+
+    def _expiring(self) -> list[Proof]:
+        return self.vault.expiring(before=time.time() + RENEW_WITHIN_S)
+
+    async def _exactly(self, sat: int) -> list[Proof]:
+        """The proofs stay spendable until they are used, so being cut short here loses nothing."""
+
+        def plan(draft: Draft) -> Request:
+            inputs = draft.inputs(sat)
+            if inputs is None:
+                raise self.too_little(sat)
+            kept = [*draft.outputs(split(sat)), *draft.change(inputs, sat)]
+            return Request(inputs=inputs, kept=kept)
+
+        proofs = (await self.mint.tariff()).exactly(self.vault.spendable(), sat)
+        if proofs is not None:
+            return proofs
+        operation = await self.teller.perform(f"split:{secrets.token_hex(16)}", plan)
+        wanted = {output.secret for output in operation.request.kept[: sat.bit_count()]}
+        return [proof for proof in self.vault.spendable() if proof.secret in wanted]
+
+    async def _checked(self, proof: Proof) -> Proof:
+        keyset = await self.mint.keyset(proof.id)
+        if keyset is None:
+            raise UsageError(f"the token is not in sat, or {self.mint.url} did not issue it")
+        if proof.dleq and proof.dleq.r and not proof.is_proven(await self.mint.keys(keyset)):
+            raise UsageError(f"the token is forged: {self.mint.url} did not sign it")
+        if proof.secret.startswith("[") and not proof.witness:
+            raise UsageError("the token is locked to a key", "Ask its sender for an unlocked one.")
+        return proof.model_copy(update={"id": keyset.id})
+
+    async def _await_lightning(self, name: str) -> Operation:
+        give_up_at, pause_s = time.monotonic() + LIGHTNING_WAIT_S, 0.1
+        while time.monotonic() < give_up_at:
+            try:
+                async with self.teller.turn():
+                    payment = await self.teller.resume(name)
+            except InFlight:
+                await asyncio.sleep(pause_s := min(pause_s * 2, 8))
+                continue
+            if payment is None:
+                raise Refused("the Lightning payment failed", "Its ecash is back in the wallet.")
+            return payment
+        raise InFlight(
+            "the Lightning payment is still under way",
+            "Do not pay it again: `askmesh wallet balance` shows when it has ended.",
+        )
+
+
+def _swap(proofs: Sequence[Proof], draft: Draft) -> Request:
+    if total(proofs) <= draft.tariff.fee(proofs):
+        raise UsageError("the token is worth no more than the mint's fee for redeeming it")
+    return Request(inputs=proofs, kept=draft.change(proofs))
+
+
+def _melt(quote: MeltQuote, inputs: Sequence[Proof], draft: Draft) -> Request:
+    blanks = draft.blanks(total(inputs) - quote.amount)
+    return Request(kind="melt", quote=quote.quote, inputs=inputs, kept=blanks)
+
+
+def _name(kind: str, proofs: Sequence[Proof]) -> str:
+    return f"{kind}:{sha256(' '.join(sorted(proof.C for proof in proofs)).encode())}"

@@ -1,0 +1,114 @@
+"""Settlement in ecash: the seller's claim reveals the key to its result."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from askmesh.errors import AskmeshError, Invalid
+from askmesh.limits import DAY_S
+from askmesh.planes.settlement.claims import Claims
+from askmesh.planes.settlement.ecash import MSAT_PER_SAT, sat_for
+from askmesh.planes.settlement.holds import Holds
+from askmesh.planes.settlement.htlc import Lock
+from askmesh.planes.settlement.line import Refused
+from askmesh.planes.settlement.teller import InFlight
+from askmesh.planes.settlement.vault import forget_history
+from askmesh.planes.settlement.wallet import Wallet
+from askmesh.ports import Clock, Hold, Paid, Trade
+from askmesh.protocol.keys import Keys
+from askmesh.settings.payments import PaymentSettings
+
+TEND_EVERY_S = 30.0
+_FIRST_LOOK_S = 0.02
+_LONGEST_LOOK_S = 15.0
+
+log = logging.getLogger(__name__)
+
+
+class Cashu:
+    def __init__(self, wallet: Wallet, keys: Keys, settings: PaymentSettings, clock: Clock) -> None:
+        self.on_taken: Callable[[Trade, int], None] | None = None
+        """Hears, after the locktime, of the msat taken from a hold that was never settled."""
+        self._wallet = wallet
+        self._clock = clock
+        self._claims = Claims(wallet, keys, settings, clock)
+        self._holds = Holds(wallet, keys, clock)
+
+    def lock(self, trade: Trade) -> str:
+        return self._claims.lock(trade).encode().decode()
+
+    async def hold(
+        self, trade: Trade, lock: str, *, wanted_msat: int, limit_msat: int, time_left_s: float
+    ) -> Hold:
+        return await self._holds.make(
+            trade, Lock.decode(lock), wanted_msat, limit_msat, time_left_s
+        )
+
+    async def check(self, trade: Trade, payment: str, hold_msat: int, time_left_s: float) -> None:
+        await self._claims.check(trade, payment, hold_msat, time_left_s)
+
+    def key(self, trade: Trade) -> bytes:
+        return self._claims.preimage(trade)
+
+    async def claim(self, trade: Trade, cost_msat: int) -> None:
+        await self._claims.claim(trade, cost_msat)
+
+    async def settle(self, trade: Trade, cost_msat: int) -> Paid:
+        """While any of the hold is locked, the seller could still take it, so this waits."""
+        pause_s = _FIRST_LOOK_S
+        while (ending := await self._holds.conclude(trade)) is None:
+            await asyncio.sleep(pause_s := min(pause_s * 2, _LONGEST_LOOK_S))
+        self._holds.mark_reported(trade)
+        if cost_msat and ending.preimage is None and ending.taken_sat == 0:
+            raise Invalid("the seller did not claim its hold in time, so the result stays sealed")
+        excess_sat = max(0, ending.taken_sat - sat_for(cost_msat))
+        return Paid(ending.paid_sat * MSAT_PER_SAT, ending.preimage, excess_sat * MSAT_PER_SAT)
+
+    def outstanding_msat(self) -> int:
+        return self._wallet.balance().held_msat
+
+    async def tend(self) -> None:
+        """Runs until it is cancelled."""
+        forget_at = time.monotonic() + TEND_EVERY_S
+        while True:
+            pause_s = TEND_EVERY_S
+            try:
+                troubles = await self.catch_up()
+                self._report()
+                if time.monotonic() >= forget_at:
+                    forget_history(self._wallet.db)
+                    forget_at += DAY_S
+                waits = [one.terms.locktime + 1 - self._clock.stamp() for one in self._holds.open()]
+                pause_s = min([pause_s, *(wait_s for wait_s in waits if wait_s > 0)])
+            except AskmeshError as error:
+                troubles = [error]
+            for message in {trouble.message for trouble in troubles}:
+                log.warning("the wallet has unfinished business: %s", message)
+            await asyncio.sleep(pause_s)
+
+    async def catch_up(self) -> list[AskmeshError]:
+        """Do all that can be done now. Returns what stood in the way."""
+        troubles = await self._wallet.catch_up()
+        for mint in self._wallet.mints():
+            try:
+                for trade in await self._holds.ripe(mint):
+                    await self._conclude(trade, troubles)
+            except AskmeshError as error:
+                troubles.append(error)
+        return troubles
+
+    async def _conclude(self, trade: Trade, troubles: list[AskmeshError]) -> None:
+        try:
+            await self._holds.conclude(trade)
+        except (Refused, InFlight) as error:
+            troubles.append(error)  # it concerns this hold alone, so the others go on
+
+    def _report(self) -> None:
+        if self.on_taken is None:
+            return
+        for stake in self._holds.unreported():
+            ending = self._holds.ending(stake.trade)
+            if ending and ending.taken_sat:
+                self.on_taken(stake.trade, ending.taken_sat * MSAT_PER_SAT)
+            self._holds.mark_reported(stake.trade)

@@ -1,0 +1,74 @@
+"""Lightning in (NUT-04): an invoice is saved before it is shown, so a late payment still counts."""
+
+import asyncio
+import sqlite3
+import time
+from dataclasses import astuple, dataclass
+
+from askmesh.errors import Unavailable
+from askmesh.limits import CLOCK_SKEW_S, DAY_S
+from askmesh.planes.settlement.coins import split
+from askmesh.planes.settlement.teller import Teller
+from askmesh.planes.settlement.vault import Request
+from askmesh.storage.database import transaction
+
+_LIFE_S = 30 * DAY_S  # of an invoice whose mint names no expiry
+_LONGEST_POLL_S = 4.0  # under Nutshell's 20 requests a minute
+
+
+@dataclass(frozen=True, slots=True)
+class Deposit:
+    quote: str
+    mint: str
+    sat: int
+    invoice: str
+    expires_at: int
+
+
+class Deposits:
+    def __init__(self, db: sqlite3.Connection, teller: Teller) -> None:
+        self._db = db
+        self._teller = teller
+
+    def awaited(self) -> list[Deposit]:
+        query = "SELECT * FROM wallet_deposits WHERE mint = ?"
+        return [Deposit(*row) for row in self._db.execute(query, (self._teller.mint.url,))]
+
+    async def request(self, sat: int) -> Deposit:
+        """All that could keep us from collecting the ecash is checked before anyone pays."""
+        mint = self._teller.mint
+        await mint.require(7, 9)
+        keyset = (await mint.tariff()).active
+        mint.check_amounts(await mint.keys(keyset), split(sat))
+        with transaction(self._db):
+            self._teller.vault.enrol(keyset)
+        quote = await mint.quote_deposit(sat)
+        expires_at = quote.expiry or int(time.time()) + _LIFE_S
+        deposit = Deposit(quote.quote, mint.url, sat, quote.request, expires_at)
+        with transaction(self._db):
+            self._db.execute("INSERT INTO wallet_deposits VALUES (?, ?, ?, ?, ?)", astuple(deposit))
+        return deposit
+
+    async def wait(self, deposit: Deposit) -> None:
+        pause_s = 0.1
+        while not await self.collect(deposit):
+            if time.time() > deposit.expires_at:
+                raise Unavailable("the invoice expired unpaid", "Deposit again for a new one.")
+            await asyncio.sleep(pause_s := min(pause_s * 2, _LONGEST_POLL_S))
+
+    async def collect(self, deposit: Deposit) -> bool:
+        """Whether the ecash is now in the wallet."""
+        state = await self._teller.mint.deposit_state(deposit.quote)
+        is_paid = state in ("PAID", "ISSUED")
+        if is_paid:
+            async with self._teller.turn():
+                await self._teller.perform(
+                    f"deposit:{deposit.mint}:{deposit.quote}",
+                    lambda draft: Request(
+                        kind="issue", quote=deposit.quote, kept=draft.outputs(split(deposit.sat))
+                    ),
+                )
+        if is_paid or (state == "UNPAID" and time.time() > deposit.expires_at + CLOCK_SKEW_S):
+            with transaction(self._db):
+                self._db.execute("DELETE FROM wallet_deposits WHERE quote = ?", (deposit.quote,))
+        return is_paid

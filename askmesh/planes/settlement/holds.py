@@ -1,0 +1,258 @@
+"""The buyer's side of a trade in ecash: lock a hold, and learn from the mint how it ended."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from askmesh.errors import Invalid, UsageError
+from askmesh.planes.settlement import htlc
+from askmesh.planes.settlement.account import Account
+from askmesh.planes.settlement.coins import split
+from askmesh.planes.settlement.ecash import MSAT_PER_SAT, Output, Proof, sat_for, total
+from askmesh.planes.settlement.htlc import Lock, Payment, Piece, Terms
+from askmesh.planes.settlement.mint import State
+from askmesh.planes.settlement.teller import Draft, Spent
+from askmesh.planes.settlement.vault import Request
+from askmesh.planes.settlement.wallet import Wallet
+from askmesh.ports import Clock, Hold, Trade
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.wire import Wire
+from askmesh.storage.database import transaction
+
+
+class Stake(Wire):
+    """What the buyer must remember of a hold."""
+
+    trade: Trade
+    mint: str
+    lock: Lock
+    terms: Terms
+    change: Sequence[Output]
+    spendable_sat: int
+    outlay_sat: int
+    """The hold, and the fee for making it."""
+
+
+class Ending(Wire):
+    paid_sat: int
+    """All that left the wallet for good."""
+    taken_sat: int
+    """The seller's part of that. The rest went in fees."""
+    preimage: bytes | None
+
+
+class Holds:
+    def __init__(self, wallet: Wallet, keys: Keys, clock: Clock) -> None:
+        self._wallet = wallet
+        self._keys = keys
+        self._clock = clock
+
+    async def make(
+        self, trade: Trade, lock: Lock, wanted_msat: int, limit_msat: int, time_left_s: float
+    ) -> Hold:
+        stake = self.stake(trade)
+        account = self._wallet.account(stake.mint) if stake else self._shared_account(lock)
+        await account.mint.require(*htlc.NUTS)
+        terms = Terms(
+            refund_key=htlc.lock_key(htlc.trade_keys(self._keys, "refund", trade)),
+            locktime=self._clock.stamp() + int(time_left_s) + 1 + lock.window_s,
+            nonce=secrets.token_hex(32),
+        )
+        wanted_sat, limit_sat = max(1, sat_for(wanted_msat)), limit_msat // MSAT_PER_SAT
+        plan = partial(self._plan, trade, lock, terms, account, wanted_sat, limit_sat)
+        async with account.teller.turn():
+            locked = (await account.teller.perform(_name(trade), plan)).locked
+        stake = self._known_stake(trade)
+        payment = Payment(
+            mint=stake.mint,
+            keyset=locked[0].id,
+            terms=stake.terms,
+            pieces=tuple(Piece(amount=one.amount, C=one.C, dleq=one.dleq) for one in locked),
+            change=tuple(output.blinded.B_ for output in stake.change),
+        )
+        return Hold(payment.encode().decode(), min(wanted_msat, stake.spendable_sat * MSAT_PER_SAT))
+
+    async def conclude(self, trade: Trade) -> Ending | None:
+        """Collect the change, and after the locktime the refund. None while any is still locked."""
+        if ending := self.ending(trade):
+            return ending
+        stake = self._known_stake(trade)
+        account = self._wallet.account(stake.mint)
+        operation = account.vault.operation(_name(trade))
+        if operation is None or not operation.is_done:
+            return None
+        states = await account.mint.states(operation.locked)
+        if any(one.state != "SPENT" for one in states):
+            if self._clock.stamp() <= stake.terms.locktime:
+                return None
+            await self._refund(account, trade, operation.locked)
+            states = await account.mint.states(operation.locked)
+        left = _not_spent(operation.locked, states)
+        if total(left) > (await account.mint.tariff()).fee(left):
+            return None
+        found = (htlc.preimage_in(one.witness, stake.lock) for one in states)
+        claimed = [proof for proof in operation.locked if proof not in left]
+        return await self._end(account, stake, claimed, next(filter(None, found), None))
+
+    async def ripe(self, mint: str) -> list[Trade]:
+        """The open holds that `conclude` could end now, found with one request for them all."""
+        account = self._wallet.account(mint)
+        stakes = [stake for stake in self.open() if stake.mint == mint]
+        watched: dict[Trade, Proof] = {}
+        for stake in stakes:
+            if (operation := account.vault.operation(_name(stake.trade))) and operation.is_done:
+                watched[stake.trade] = operation.locked[0]
+        spent = {proof.secret for proof in await account.mint.those("SPENT", [*watched.values()])}
+        overdue = {stake.trade for stake in stakes if stake.terms.locktime < self._clock.stamp()}
+        return [one for one, proof in watched.items() if one in overdue or proof.secret in spent]
+
+    def stake(self, trade: Trade) -> Stake | None:
+        saved = self._column("stake", trade)
+        return Stake.decode(saved) if saved else None
+
+    def ending(self, trade: Trade) -> Ending | None:
+        saved = self._column("ending", trade)
+        return Ending.decode(saved) if saved else None
+
+    def open(self) -> list[Stake]:
+        return self._stakes("ending IS NULL")
+
+    def unreported(self) -> list[Stake]:
+        """Those that are over, without the market having asked how."""
+        ended = f"ending IS NOT NULL AND locktime < {self._clock.stamp()}"
+        return self._stakes(f"NOT is_reported AND {ended}")
+
+    def mark_reported(self, trade: Trade) -> None:
+        with transaction(self._wallet.db) as db:
+            db.execute(
+                "UPDATE wallet_holds SET is_reported = 1 WHERE operation = ?", (_name(trade),)
+            )
+
+    def _shared_account(self, lock: Lock) -> Account:
+        shared = [one for one in self._wallet.balance().mints if one.mint in lock.mints]
+        if not shared:
+            theirs = ", ".join(ascii(mint[:100]) for mint in lock.mints[:4]) or "none"
+            raise UsageError(
+                f"the wallet has none of the seller's mints ({theirs})",
+                "If you trust one, run `askmesh wallet deposit AMOUNT --mint URL`.",
+            )
+        richest = max(shared, key=lambda one: one.spendable_sat + one.moving_sat)
+        return self._wallet.account(richest.mint)
+
+    def _plan(
+        self,
+        trade: Trade,
+        lock: Lock,
+        terms: Terms,
+        account: Account,
+        wanted_sat: int,
+        limit_sat: int,
+        draft: Draft,
+    ) -> Request:
+        sat, inputs = _size(draft, account, wanted_sat, limit_sat)
+        keyset = draft.tariff.active.id
+        locked = [
+            Output(amount=amount, id=keyset, secret=terms.secret(lock, i), r=secrets.token_hex(32))
+            for i, amount in enumerate(split(sat))
+        ]
+        kept = draft.change(inputs, sat)
+        stake = Stake(
+            trade=trade,
+            mint=account.mint.url,
+            lock=lock,
+            terms=terms,
+            change=draft.blanks(sat),
+            spendable_sat=draft.tariff.net(sat),
+            outlay_sat=sat + draft.tariff.fee(inputs),
+        )
+        self._wallet.db.execute(
+            "INSERT INTO wallet_holds (operation, mint, stake, sat, locktime)"
+            " VALUES (?, ?, ?, ?, ?)",
+            (_name(trade), stake.mint, stake.encode(), sat, terms.locktime),
+        )
+        return Request(inputs=inputs, kept=kept, locked=locked)
+
+    async def _refund(self, account: Account, trade: Trade, locked: Sequence[Proof]) -> None:
+        """The seller may claim until the mint has refunded, so losing that race is no error."""
+        async with account.teller.turn():
+            states = await account.mint.states(locked)
+            unspent = _not_spent(locked, states)
+            is_in_use = any(one.state == "PENDING" for one in states)
+            if is_in_use or total(unspent) <= (await account.mint.tariff()).fee(unspent):
+                return
+            inputs = htlc.witnessed(unspent, htlc.trade_keys(self._keys, "refund", trade))
+            with suppress(Spent):
+                await account.teller.perform(
+                    _name(trade, "refund"),
+                    lambda draft: Request(inputs=inputs, kept=draft.change(inputs)),
+                )
+
+    async def _end(
+        self, account: Account, stake: Stake, spent: Sequence[Proof], preimage: bytes | None
+    ) -> Ending:
+        change = await account.mint.recover(stake.change)
+        back_sat, name = total(change), _name(stake.trade, "refund")
+        if account.vault.operation(name):
+            async with account.teller.turn():
+                refund = await account.teller.resume(name)
+            if refund:
+                refunded = {proof.secret for proof in refund.request.inputs}
+                spent = [proof for proof in spent if proof.secret not in refunded]
+                back_sat += total(refund.request.kept)
+        taken_sat = total(spent) - (await account.mint.tariff()).fee(spent) - total(change)
+        ending = Ending(
+            paid_sat=max(0, stake.outlay_sat - back_sat),
+            taken_sat=max(0, taken_sat),
+            preimage=preimage,
+        )
+        with transaction(self._wallet.db) as db:
+            account.vault.add(change)
+            db.execute(
+                "UPDATE wallet_holds SET ending = ? WHERE operation = ?",
+                (ending.encode(), _name(stake.trade)),
+            )
+        return ending
+
+    def _known_stake(self, trade: Trade) -> Stake:
+        stake = self.stake(trade)
+        if stake is None:
+            raise Invalid("the wallet has no hold for this trade")
+        return stake
+
+    def _stakes(self, condition: str) -> list[Stake]:
+        query = f"SELECT stake FROM wallet_holds WHERE {condition} ORDER BY locktime"
+        return [Stake.decode(stake) for (stake,) in self._wallet.db.execute(query)]
+
+    def _column(self, column: str, trade: Trade) -> bytes | None:
+        query = f"SELECT {column} FROM wallet_holds WHERE operation = ?"
+        row = self._wallet.db.execute(query, (_name(trade),)).fetchone()
+        return row[0] if row else None
+
+
+def _size(
+    draft: Draft, account: Account, wanted_sat: int, limit_sat: int
+) -> tuple[int, list[Proof]]:
+    """The hold that covers the most of what is wanted, with both of its fees inside the limit."""
+    sat = min(draft.tariff.gross(wanted_sat), limit_sat, htlc.MAX_HOLD_SAT)
+    while sat > 0 and draft.tariff.net(sat) > 0:
+        inputs = draft.inputs(sat)
+        fee_sat = draft.tariff.fee(inputs or draft.vault.spendable())
+        if sat + fee_sat > limit_sat:
+            sat = limit_sat - fee_sat
+        elif inputs is None:
+            raise account.too_little(sat)
+        else:
+            return sat, inputs
+    raise UsageError(
+        f"a budget of {limit_sat:,} sat leaves nothing after the fees of {account.mint.url}",
+        "Raise --budget.",
+    )
+
+
+def _not_spent(proofs: Sequence[Proof], states: Sequence[State]) -> list[Proof]:
+    return [proof for proof, one in zip(proofs, states, strict=True) if one.state != "SPENT"]
+
+
+def _name(trade: Trade, kind: str = "hold") -> str:
+    return f"{kind}:{htlc.trade_name(trade)}"

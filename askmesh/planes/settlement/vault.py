@@ -1,0 +1,183 @@
+"""What the wallet keeps on disk: its proofs, its counters, and the operations under way."""
+
+import sqlite3
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from askmesh.errors import Unavailable
+from askmesh.limits import DAY_S
+from askmesh.planes.settlement import seed
+from askmesh.planes.settlement.ecash import Blinded, Keyset, Nut, Output, Proof, total
+from askmesh.storage.database import transaction
+
+HISTORY_S = 90 * DAY_S
+_SPENDABLE = "spent_at IS NULL AND operation IS NULL AND NOT is_sent"
+
+
+class Request(Nut):
+    """All that is needed to make a request again, or to learn what came of it."""
+
+    kind: Literal["swap", "issue", "melt"] = "swap"
+    quote: str = ""
+    inputs: Sequence[Proof] = ()
+    kept: Sequence[Output] = ()
+    """Become this wallet's ecash."""
+    locked: Sequence[Output] = ()
+    """Become a hold."""
+    returned: Sequence[Blinded] = ()
+    """Become a buyer's change."""
+
+    @property
+    def blinded(self) -> list[Blinded]:
+        """In order of size, which hides from the mint what is payment and what is change."""
+        own = [output.blinded for output in (*self.kept, *self.locked)]
+        return sorted([*own, *self.returned], key=lambda output: (output.amount, output.B_))
+
+
+class _Proofs(Nut):
+    proofs: Sequence[Proof]
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    name: str
+    request: Request
+    locked: Sequence[Proof] = ()
+    is_done: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MintBalance:
+    mint: str
+    spendable_sat: int
+    held_sat: int
+    """Locked to sellers."""
+    moving_sat: int
+    """In an operation that the mint has not finished."""
+    sent_sat: int
+    """In tokens that nobody is known to have redeemed."""
+
+
+class Vault:
+    """One mint's part of the wallet. Only the holder of that mint's turn may write."""
+
+    def __init__(self, db: sqlite3.Connection, mint: str) -> None:
+        self._db = db
+        self._mint = mint
+
+    def balance(self) -> MintBalance:
+        row = self._db.execute(
+            f"SELECT total(sat * ({_SPENDABLE})), total(sat * (is_sent AND operation IS NULL))"
+            " FROM wallet_proofs WHERE spent_at IS NULL AND mint = ?",
+            (self._mint,),
+        ).fetchone()
+        query = "SELECT total(sat) FROM wallet_holds WHERE ending IS NULL AND mint = ?"
+        (held,) = self._db.execute(query, (self._mint,)).fetchone()
+        requests = [operation.request for operation in self.unfinished()]
+        moving = sum(total(one.inputs if one.kind == "melt" else one.kept) for one in requests)
+        return MintBalance(self._mint, int(row[0]), int(held), moving, int(row[1]))
+
+    def spendable(self) -> list[Proof]:
+        return self._proofs(_SPENDABLE)
+
+    def sent(self) -> list[Proof]:
+        return self._proofs("spent_at IS NULL AND operation IS NULL AND is_sent")
+
+    def expiring(self, before: float) -> list[Proof]:
+        keysets = f"SELECT id FROM wallet_keysets WHERE expires_at < {int(before)}"
+        return self._proofs(f"{_SPENDABLE} AND keyset IN ({keysets})")
+
+    def add(self, proofs: Iterable[Proof]) -> None:
+        self._db.executemany(
+            "INSERT OR IGNORE INTO wallet_proofs (secret, mint, keyset, sat, proof)"
+            " VALUES (?, ?, ?, ?, ?)",
+            [(one.secret, self._mint, one.id, one.amount, one.encode()) for one in proofs],
+        )
+
+    def mark_sent(self, proofs: Iterable[Proof]) -> None:
+        self._set(proofs, "is_sent", True)
+
+    def mark_spent(self, proofs: Iterable[Proof]) -> None:
+        self._set(proofs, "spent_at", int(time.time()))
+
+    def enrol(self, keyset: Keyset) -> None:
+        """A mint that copied another's keyset could get us to hand it that mint's proofs."""
+        branch = seed.branch(keyset.id)
+        self._db.execute(
+            "INSERT OR IGNORE INTO wallet_keysets (branch, id, mint, expires_at)"
+            " VALUES (?, ?, ?, ?)",
+            (branch, keyset.id, self._mint, keyset.final_expiry or None),
+        )
+        query = "SELECT id, mint FROM wallet_keysets WHERE branch = ?"
+        name, mint = self._db.execute(query, (branch,)).fetchone()
+        if (name, mint) != (keyset.id, self._mint):
+            raise Unavailable(
+                f"a keyset of {self._mint} collides with one of {mint}",
+                f"If they are the same mint, call it {mint}.",
+            )
+
+    def counter(self, keyset: Keyset) -> int:
+        query = "SELECT counter FROM wallet_keysets WHERE id = ?"
+        return int(self._db.execute(query, (keyset.id,)).fetchone()[0])
+
+    def set_counter(self, keyset: Keyset, counter: int) -> None:
+        self._db.execute("UPDATE wallet_keysets SET counter = ? WHERE id = ?", (counter, keyset.id))
+
+    def operation(self, name: str) -> Operation | None:
+        query = "SELECT request, locked FROM wallet_operations WHERE name = ? AND mint = ?"
+        row = self._db.execute(query, (name, self._mint)).fetchone()
+        if row is None:
+            return None
+        locked = _Proofs.decode(row[1]).proofs if row[1] else ()
+        return Operation(name, Request.decode(row[0]), locked, is_done=row[1] is not None)
+
+    def unfinished(self) -> list[Operation]:
+        query = "SELECT name, request FROM wallet_operations WHERE done_at IS NULL AND mint = ?"
+        rows = self._db.execute(query, (self._mint,))
+        return [Operation(name, Request.decode(request)) for name, request in rows]
+
+    def begin(self, operation: Operation) -> None:
+        self._db.execute(
+            "INSERT INTO wallet_operations (name, mint, request) VALUES (?, ?, ?)",
+            (operation.name, self._mint, operation.request.encode()),
+        )
+        self._set(operation.request.inputs, "operation", operation.name)
+
+    def finish(self, operation: Operation, kept: Sequence[Proof], locked: Sequence[Proof]) -> None:
+        with transaction(self._db):
+            self.mark_spent(operation.request.inputs)
+            self.add(kept)
+            self._db.execute(
+                "UPDATE wallet_operations SET locked = ?, done_at = ? WHERE name = ?",
+                (_Proofs(proofs=locked).encode(), int(time.time()), operation.name),
+            )
+
+    def undo(self, operation: Operation, spent: Sequence[Proof] = ()) -> None:
+        """Frees its inputs, but for those that were spent by someone else."""
+        with transaction(self._db):
+            self.mark_spent(spent)
+            self._db.execute("DELETE FROM wallet_operations WHERE name = ?", (operation.name,))
+
+    def _proofs(self, condition: str) -> list[Proof]:
+        query = f"SELECT proof FROM wallet_proofs WHERE {condition} AND mint = ?"
+        return [Proof.decode(proof) for (proof,) in self._db.execute(query, (self._mint,))]
+
+    def _set(self, proofs: Iterable[Proof], column: str, value: object) -> None:
+        self._db.executemany(
+            f"UPDATE wallet_proofs SET {column} = ? WHERE secret = ? AND mint = ?",
+            [(value, proof.secret, self._mint) for proof in proofs],
+        )
+
+
+def forget_history(db: sqlite3.Connection) -> None:
+    before = (int(time.time()) - HISTORY_S,)
+    with transaction(db):
+        db.execute("DELETE FROM wallet_proofs WHERE spent_at < ?", before)
+        db.execute("DELETE FROM wallet_payments WHERE saved_at < ?", before)
+        db.execute(
+            "DELETE FROM wallet_operations WHERE done_at < ? AND name NOT IN"
+            " (SELECT operation FROM wallet_holds WHERE ending IS NULL OR NOT is_reported)",
+            before,
+        )
