@@ -8,7 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, mode
 from askmesh.limits import DEFAULT_STEPS, MAX_STEPS
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import JsonObject
-from askmesh.protocol.references import fill
+from askmesh.protocol.references import as_text, fill, from_text
 from askmesh.protocol.wire import Name, Reason, Text, Wire
 
 MAX_CALLS_PER_STEP = 128
@@ -24,9 +24,17 @@ class _Written(Wire):
     model_config = ConfigDict(strict=False)
 
 
+def _check_numbers(arguments: JsonObject) -> JsonObject:
+    try:
+        from_text(as_text(arguments))
+    except ValueError:
+        raise ValueError("JSON has no NaN or infinity, nor over 200 levels") from None
+    return arguments
+
+
 class ToolUse(_Written):
     action: Name
-    input: JsonObject = {}
+    input: Annotated[JsonObject, AfterValidator(_check_numbers)] = {}
 
     def check_references(self, known: Container[str], where: str) -> None:
         def lookup(name: str, path: list[str]) -> str:
@@ -152,6 +160,17 @@ class AgentTask(Wire):
     conversation: Body | None = None
     """The conversation so far, from an earlier report."""
     on_flag: OnFlag | None = None
+
+    @property
+    def checks(self) -> list[ToolUse]:
+        return [each.check for each in self.goal.criteria if each.check] if self.goal else []
+
+    @property
+    def needs_runtime(self) -> str | None:
+        """What the node must have for the calls that are known beforehand."""
+        planned = [call for step in self.plan.steps for call in calls_of(step)] if self.plan else []
+        actions = {call.action for call in (*planned, *self.checks)}
+        return "python" if "run_python" in actions else None
 
     @property
     def needs_model(self) -> bool:

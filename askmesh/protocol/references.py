@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from pydantic import JsonValue
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from askmesh.protocol.chat import JsonObject
 
@@ -28,6 +28,13 @@ def fill(action: str, arguments: JsonObject, lookup: Lookup) -> JsonObject:
 
 def as_text(value: JsonValue) -> str:
     return value if isinstance(value, str) else to_json(value).decode()
+
+
+def from_text(text: str | bytes) -> JsonValue:
+    """Raises `ValueError` unless it is JSON that can be written again as it was meant."""
+    value: JsonValue = from_json(text, allow_inf_nan=False)
+    from_json(to_json(value), allow_inf_nan=False)  # 1e999 is read as infinity
+    return value
 
 
 def _fill(value: JsonValue, lookup: Lookup, child_ids: frozenset[str] | None) -> JsonValue:

@@ -70,7 +70,17 @@ async def test_the_manuals_plan_runs_from_the_command_line(net, tmp_path):
     (tmp_path / "plan.json").write_text(manual("json")[0], encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "a.txt").write_text("one two three")
     (tmp_path / "b.txt").write_text("four five")
-    options = ["--plan", "plan.json", "--file", "a.txt", "--file", "b.txt", "--depth", "1", "--json"]
+    options = [
+        "--plan",
+        "plan.json",
+        "--file",
+        "a.txt",
+        "--file",
+        "b.txt",
+        "--depth",
+        "1",
+        "--json",
+    ]
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "askmesh", "--home", net.home, "agent", "Count", *options),
         cwd=tmp_path,

@@ -52,10 +52,8 @@ class Examiner:
         self.goal = goal
         self._dispatcher = dispatcher
         self._judge = judge
-        for criterion in goal.criteria:
-            if criterion.check and (
-                refusal := scope.grant.refusal(criterion.check.action, is_check=True)
-            ):
+        for check in scope.task.checks:
+            if refusal := scope.grant.refusal(check.action, is_check=True):
                 raise Invalid(f"the goal cannot be checked: {refusal}")
 
     async def examine(self, step: int, attempt: int, answer: str) -> list[Verdict]:

@@ -31,7 +31,7 @@ class Accepted(Wire):
 class Grant:
     def __init__(self, task: AgentTask, context: JobContext, terms: Callable[[], Terms]) -> None:
         self._patterns = task.tools
-        self._checks = [c.check.action for c in task.goal.criteria if c.check] if task.goal else []
+        self._checks = [check.action for check in task.checks]
         self._context = context
         self._terms = terms
         self._tools: dict[str, Tool] = {}

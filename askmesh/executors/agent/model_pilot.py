@@ -3,9 +3,6 @@
 from functools import partial
 from typing import Literal
 
-from pydantic import JsonValue
-from pydantic_core import from_json
-
 from askmesh.errors import JobFailed
 from askmesh.executors.agent.history import History, estimate_tokens
 from askmesh.executors.agent.profiles import Profile
@@ -15,7 +12,7 @@ from askmesh.executors.agent.steps import STEP_FUEL, Call, Decision, Done
 from askmesh.executors.models.base import Model, Request
 from askmesh.protocol.chat import Reply, ToolCall, Turn
 from askmesh.protocol.progress import MAX_EVENT_CHARS, RunEvent
-from askmesh.protocol.references import as_text
+from askmesh.protocol.references import from_text
 
 MAX_BROKEN_REPLIES = 3
 
@@ -97,10 +94,9 @@ def _calls(reply: Reply) -> list[Call]:
 
 def _call(written: ToolCall, thought: str, problem: str | None) -> Call:
     try:
-        arguments: JsonValue = from_json(written.arguments.strip() or "{}", allow_inf_nan=False)
+        arguments = from_text(written.arguments.strip() or "{}")
         if not isinstance(arguments, dict):
             raise ValueError("they must be an object")
-        from_json(f"[{as_text(arguments)}]", allow_inf_nan=False)  # 1e999 parses, as infinity
     except ValueError as error:
         problem = (
             problem or f"the arguments are not valid JSON ({error}): {written.arguments[:200]}"

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 
 from pydantic import JsonValue
-from pydantic_core import from_json
 
 from askmesh.errors import JobFailed
 from askmesh.executors.agent.scope import Scope
 from askmesh.executors.agent.steps import STEP_FUEL, Call, Decision, Done
 from askmesh.limits import MAX_TEXT_CHARS
 from askmesh.protocol.agent import Parallel, PlannedCall, PlanStep, ToolUse, calls_of
-from askmesh.protocol.references import as_text, fill
+from askmesh.protocol.references import as_text, fill, from_text
 from askmesh.protocol.wire import Wire
 
 MAX_FILLED_CHARS = 4 * MAX_TEXT_CHARS
@@ -97,7 +96,7 @@ class References:
 
 def _part(value: JsonValue, key: str) -> JsonValue:
     if isinstance(value, str):
-        value = from_json(value, allow_inf_nan=False)
+        value = from_text(value)
     if isinstance(value, list):
         return value[int(key)]
     if isinstance(value, dict):

@@ -1,8 +1,12 @@
 import json
+import random
 
 import pytest
+from pydantic_core import from_json
 
 from askmesh.errors import Invalid
+from askmesh.executors.agent.tools.delegation import SubAsk
+from askmesh.protocol.reports import Step
 from tests.support.model import Refuse, Say, call
 
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
@@ -150,6 +154,35 @@ async def test_a_long_output_is_cut_and_its_rest_can_be_fetched(bench, server, i
     job = await bench.run(tools=["*"])
     first, rest = (seen.rpartition("\n[")[0] for seen in job.observations[:2])
     assert first + rest == text
+
+
+async def test_no_arguments_break_a_tool_or_make_its_trace_unreadable(agent, server):
+    rng = random.Random(1)
+    deep = json.loads("[" * 195 + "]" * 195)
+    values = [None, True, -1, 0, 3, 10**40, 0.5, "", "f", "*", "(", "é\0", "0" * 64, [], ["f"], {}]
+    values += [deep, "x" * 20_000, "wasm", "llm", [{"action": "calc"}], {"type": 1}]
+    takes = {
+        "calc": ["expression"],
+        "sha256": ["data", "file", "is_hex"],
+        "regex_search": ["pattern", "text", "file"],
+        "fetch_blob": ["file", "sha256", "offset", "length", "as_hex"],
+        "notes_write": ["key", "text"],
+        "notes_read": ["key"],
+        "sub_ask": list(SubAsk.model_fields),
+    }
+
+    def any_call():
+        name = rng.choice(list(takes))
+        return name, {key: rng.choice(values) for key in rng.choices(takes[name], k=3)}
+
+    for _ in range(6):
+        server.script = [Say(calls=[any_call() for _ in range(128)])]
+        job = await agent.run(context=agent.context(depth=1), files={"f": b"\xff"}, max_steps=1)
+        assert (job.error.code, len(job.observations)) == ("max_steps", 128)
+        assert not [seen for seen in job.observations if "broke, with" in seen]
+        for step in job.outcome.trace:
+            assert Step.decode(step.encode()) == step
+            assert from_json(b"[" * 50 + step.encode() + b"]" * 50)
 
 
 async def test_an_empty_answer_is_no_answer(agent, server):

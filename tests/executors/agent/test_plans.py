@@ -62,6 +62,19 @@ async def test_a_missing_part_of_an_output_is_named(bench):
     assert "{{1}} has no part 'total'" in job.error.message
 
 
+async def test_a_number_too_large_to_hold_is_not_passed_on(bench):
+    plan = [step("fetch_blob", file="a"), step("finish", answer="{{1.n}}")]
+    assert (await bench.run(plan=plan, files={"a": b'{"n": 1e999}'})).error.code == "plan"
+
+
+def test_a_task_says_what_its_node_must_have():
+    python, calc = Plan(steps=[{"parallel": [step("run_python")]}]), Plan(steps=[ONE])
+    plain, judged = AgentTask(task="", plan=calc), Goal(criteria=["Is right"])
+    assert (plain.needs_model, plain.needs_runtime) == (False, None)
+    assert AgentTask(task="", plan=python).needs_runtime == "python"
+    assert AgentTask(task="", plan=calc, goal=judged).needs_model
+
+
 async def test_references_cannot_multiply_an_output_without_bound(bench):
     plan = [step("fetch_blob", file="a"), step("sha256", data="{{1}}" * 1000)]
     job = await bench.run(plan=plan, files={"a": b"x" * 10**6})
@@ -141,6 +154,7 @@ def test_an_output_handed_into_a_childs_plan_stays_text(output):
         ([{"tool": "calc"}], "action: Field required"),
         ([step("calc", expression="{{later}}"), step("calc", "later")], "step 1 uses {{later}}"),
         ([step("calc", "a"), step("calc", "a")], "given twice"),
+        ([step("finish", answer=float("nan"))], "no NaN"),
         ([step("calc", "1st")], "an id is"),
         ([step("finish"), ONE], "finish must stand alone"),
         ([{"parallel": [ONE] * 129}], "at most 128"),
