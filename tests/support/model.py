@@ -119,7 +119,9 @@ class ModelServer:
         self.port = port
         self.requests = []
         self.listing = {"data": [{"id": "scripted"}]}
-        """What `/v1/models` answers: JSON, or a `Refuse`."""
+        """What `/v1/models` answers: JSON, a `Refuse` or a `Raw`."""
+        self.loaded = []
+        """The models that Ollama's `/api/ps` lists."""
         self.refund = lambda token: Refuse(404)
         """What `/v1/balance/refund` answers, given the token that was paid."""
 
@@ -166,6 +168,7 @@ class ModelServer:
     async def _start(self):
         app = web.Application(client_max_size=2**28)
         app.router.add_get("/v1/models", self._list)
+        app.router.add_get("/api/ps", self._list_loaded)
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_post("/v1/messages", self._complete)
         app.router.add_post("/v1/balance/refund", self._refund)
@@ -175,9 +178,12 @@ class ModelServer:
         self.port = self._runner.addresses[0][1]
 
     async def _list(self, request):
-        if isinstance(self.listing, Refuse):
+        if isinstance(self.listing, Refuse | Raw):
             return await _send(request, self.listing)
         return web.json_response(self.listing)
+
+    async def _list_loaded(self, request):
+        return web.json_response({"models": self.loaded})
 
     async def _refund(self, request):
         return await _send(request, self.refund(request.headers["X-Cashu"]))

@@ -45,7 +45,8 @@ def json_body(prompt: bytes, controls: Mapping[str, Any]) -> bytes:
 def arguments_of(call: ToolCall) -> JsonObject:
     """A call's arguments, or none if they are broken: servers refuse a history with bad JSON."""
     try:
-        arguments = from_json(call.arguments, allow_inf_nan=False)
+        # Twice, since a number such as 1e999 parses, and is then written as `Infinity`.
+        arguments = from_json(to_json(from_json(call.arguments)), allow_inf_nan=False)
     except ValueError:
         return {}
     return arguments if isinstance(arguments, dict) else {}

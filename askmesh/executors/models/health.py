@@ -1,5 +1,6 @@
 """What a server's list of models says about one of them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -44,11 +45,22 @@ class _Listing(Lenient):
     data: list[_Entry]
 
 
+class _Loaded(Lenient):
+    name: str
+    context_length: Window = None
+
+
+class _Running(Lenient):
+    models: list[_Loaded]
+
+
 async def check(server: Server, model: str) -> Health:
     try:
-        entries = _Listing.model_validate_json(await server.listing()).data
+        entries = _Listing.model_validate_json(await server.look_up("models")).data
     except ValidationError:
         return Health()
+    except TimeoutError:  # a server with one thread lists nothing while it writes a reply
+        return Health(None if server.open_calls else "the server does not answer")
     except Fault as fault:
         return Health(server.describe(fault) if _stops_calls(fault) else None)
     spellings = (model.lower(), f"{model.lower()}:latest")
@@ -57,9 +69,20 @@ async def check(server: Server, model: str) -> Health:
         names = ", ".join(entry.id[:80] for entry in entries[:8])
         return Health(f"the server has no model {model}; it has {names}")
     match named or entries:
+        case [entry] if entry.owned_by == "library":
+            return Health(None, await _ollama_window(server, entry.id))
         case [entry]:
             return Health(None, entry.context_tokens, entry.owned_by == "llamacpp")
     return Health()
+
+
+async def _ollama_window(server: Server, model: str) -> int | None:
+    """Ollama chooses a window when it loads a model, and tells it only in its own API."""
+    with suppress(Fault, TimeoutError, ValidationError):
+        for loaded in _Running.model_validate_json(await server.look_up("../api/ps")).models:
+            if loaded.name == model:
+                return loaded.context_length
+    return None
 
 
 def _stops_calls(fault: Fault) -> bool:

@@ -15,6 +15,7 @@ from askmesh.executors.models.dialect import Dialect, json_body
 from askmesh.executors.models.draft import Draft, Stop
 from askmesh.executors.models.ecash import Purse
 from askmesh.executors.models.faults import Fault
+from askmesh.executors.models.memo import Memo
 from askmesh.executors.models.openai import OpenAi
 from askmesh.executors.models.prompts import instruct, schema_rule, unfence
 from askmesh.executors.models.server import Server
@@ -54,6 +55,7 @@ class ServedModel:
         self._schema_dialect = self._dialect
         self._server = Server(name, settings, self._dialect, purse)
         self._on_fault = on_fault
+        self._words = Memo(_count_words)
         self._refused: frozenset[str] = frozenset()
 
     async def close(self) -> None:
@@ -149,7 +151,7 @@ class ServedModel:
         finally:
             call.teller.pause()
         turn = draft.turn()
-        _check_prompt_was_read(call)
+        _check_prompt_was_read(call, self.offer.context_tokens, self._words)
         if turn.calls or draft.stop == "length":
             return turn
         if request.tools and turn.content.lstrip().startswith("<tool_call>"):
@@ -184,6 +186,10 @@ def _estimate(size_bytes: int) -> int:
     return size_bytes // BYTES_PER_TOKEN + 1
 
 
+def _count_words(turn: Turn) -> int:
+    return len(turn.content.split())
+
+
 def _family(model: str) -> str:
     letters = re.match(r"[a-z]+", model.lower().rpartition("/")[2])
     return letters[0] if letters else model
@@ -205,15 +211,13 @@ def _refused_field(fault: Fault, sent: Set[str]) -> str | None:
     return None
 
 
-def _check_prompt_was_read(call: _Call) -> None:
+def _check_prompt_was_read(call: _Call, window_tokens: int, words_in: Memo[Turn, int]) -> None:
     """Ollama drops what overflows its window, and only its count of tokens shows it."""
     read_tokens = call.draft.input_tokens
-    if read_tokens < SMALLEST_WINDOW_TOKENS or len(call.prompt) < read_tokens * 6:
+    if read_tokens < SMALLEST_WINDOW_TOKENS:
         return
-    words = sum(len(turn.content.split()) for turn in call.request.turns)
-    if read_tokens < words * 0.9:
-        raise Fault(
-            f"the server read only {read_tokens} tokens of a prompt of {words} words, "
-            "so its context window is too small",
-            passing=False,
-        )
+    fills_window = window_tokens - 1 <= read_tokens <= window_tokens
+    words = sum(words_in.each(call.request.turns))  # each takes a token or more
+    if fills_window or read_tokens < words * 0.9:
+        cause = f"the server read only {read_tokens} tokens of the prompt: its window is too small"
+        raise Fault(cause, passing=False)

@@ -39,6 +39,7 @@ class Server:
         self._headers = {"Content-Type": "application/json", **dialect.headers(self._key)}
         self._route = cache(partial(_route, URL(settings.url)))
         self._session: aiohttp.ClientSession | None = None
+        self.open_calls = 0
         self._till = None
         if settings.ecash_mint:
             if purse is None:
@@ -57,6 +58,7 @@ class Server:
         """Post a request, and read the reply into the draft. Raises `Fault`."""
         token = await self._till.pay() if self._till else None
         settled = False
+        self.open_calls += 1
         try:
             async with self._request("POST", route, body, token) as response:
                 change = response.headers.get(ecash.HEADER)
@@ -66,20 +68,15 @@ class Server:
                 await _check_status(response)
                 await _read_reply(response, draft, on_progress)
         finally:
+            self.open_calls -= 1
             if self._till and token and not settled:
                 self._till.recover(token)
 
-    async def listing(self) -> bytes:
-        """The server's list of models. Raises `Fault`."""
-        try:
-            async with (
-                asyncio.timeout(PROBE_TIMEOUT_S),
-                self._request("GET", "models") as response,
-            ):
-                await _check_status(response)
-                return await _read_up_to(response, MAX_LISTING_BYTES)
-        except TimeoutError:
-            raise Fault(f"the server did not answer in {PROBE_TIMEOUT_S} s") from None
+    async def look_up(self, route: str) -> bytes:
+        """Get a page that costs nothing. Raises `Fault`, or `TimeoutError`."""
+        async with asyncio.timeout(PROBE_TIMEOUT_S), self._request("GET", route) as response:
+            await _check_status(response)
+            return await _read_up_to(response, MAX_LISTING_BYTES)
 
     def describe(self, fault: Fault) -> str:
         """One line that is safe to show: providers quote keys, whole or in part, in errors."""

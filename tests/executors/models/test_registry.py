@@ -7,10 +7,11 @@ from pydantic import ValidationError
 
 from askmesh.errors import JobFailed, UsageError
 from askmesh.executors.models import registry
+from askmesh.executors.models import server as server_module
 from askmesh.executors.models.registry import Models
 from askmesh.settings.models import ModelSettings
 from tests.support.asking import asking
-from tests.support.model import ModelServer, Refuse
+from tests.support.model import ModelServer, Raw, Refuse, Say
 
 
 def local(model="m", url="http://127.0.0.1:1/v1", **fields):
@@ -66,6 +67,29 @@ async def test_the_window_is_the_operators_or_else_the_servers(configured, offer
         ask.server.listing = {"data": [{"id": "scripted", "max_model_len": 4096}]}
         await ask.models.probe()
     assert ask.models.offers[0].context_tokens == offered
+
+
+async def test_ollamas_window_is_learnt_once_loaded_and_a_prompt_that_fills_it_fails():
+    async with asking([Say("A summary", usage=(4096, 3))]) as ask:
+        ask.server.listing = {"data": [{"id": "scripted:latest", "owned_by": "library"}]}
+        for loaded in ([{"name": "scripted:latest", "context_length": 4096}], []):
+            ask.server.loaded = loaded
+            await ask.models.probe()
+            assert ask.models.offers[0].context_tokens == 4096
+        with pytest.raises(JobFailed, match="window is too small"):
+            await ask()
+
+
+async def test_a_server_that_is_too_busy_to_list_its_models_still_works(monkeypatch):
+    monkeypatch.setattr(server_module, "PROBE_TIMEOUT_S", 0.05)
+    async with asking([Raw([60])]) as ask:
+        ask.server.listing = Raw([60])
+        call = asyncio.create_task(ask())
+        await asyncio.sleep(0)
+        assert await ask.models.probe() == {"default": None}
+        call.cancel()
+        await asyncio.wait([call])
+        assert "does not answer" in (await ask.models.probe())["default"]
 
 
 async def test_a_model_leaves_the_offer_when_its_server_stops_and_returns_with_it(monkeypatch):

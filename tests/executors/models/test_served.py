@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import re
 import time
 import weakref
 
@@ -28,12 +29,13 @@ async def test_a_reply_is_told_and_charged_by_the_token_at_the_models_price(api)
     assert (ask.meter.used, reply.usage.estimated) == (45, False)
 
 
-async def test_broken_arguments_reach_the_caller_and_go_back_as_valid_json(api):
-    async with asking([Say(calls=[("calc", '{"expression": 6*7"}')]), "ok"], api=api) as ask:
+@pytest.mark.parametrize("broken", ['{"expression": 6*7"}', '{"expression": 1e999}', "[1]"])
+async def test_broken_arguments_reach_the_caller_and_go_back_as_valid_json(api, broken):
+    async with asking([Say(calls=[("calc", broken)]), "ok"], api=api) as ask:
         turn = (await ask(tools=[CALC])).turn
         await ask(turn, Turn(role="tool", content="bad", call_id=turn.calls[0].id), tools=[CALC])
-    assert turn.calls[0].arguments == '{"expression": 6*7"}'
-    assert "6*7" not in json.dumps(ask.sent["messages"][1])
+    assert turn.calls[0].arguments == broken
+    assert re.search(r'"arguments": "{}"|"input": {}', json.dumps(ask.sent["messages"][1]))
 
 
 async def test_a_reply_cut_inside_a_call_has_no_calls(api):
