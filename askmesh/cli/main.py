@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from askmesh.cli import asks, blobs, demo, gateway, jobs, mesh, receipts, serving
+from askmesh.cli import asks, blobs, demo, doctor, gateway, jobs, mesh, receipts, serving
 from askmesh.cli.terminal import say, show
 from askmesh.errors import AskmeshError, UsageError
 
@@ -21,6 +21,7 @@ app.add_typer(jobs.app)
 app.add_typer(receipts.app)
 app.add_typer(mesh.app)
 app.add_typer(serving.app)
+app.add_typer(doctor.app)
 app.add_typer(gateway.app)
 app.add_typer(blobs.app, name="blob")
 

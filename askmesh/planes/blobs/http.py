@@ -32,6 +32,12 @@ class Outage(Unavailable):
     """A failure that may pass by itself."""
 
 
+class Refusal(Unavailable):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(f"{status} {reason}")
+        self.status = status
+
+
 class Http:
     def __init__(self, keys: Keys, trusted: Iterable[str]) -> None:
         self._keys = keys
@@ -149,8 +155,9 @@ def _origin(url: URL) -> tuple[str, str | None, int | None]:
 def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status not in (200, 201):
         reason = printable(response.headers.get("X-Reason") or response.reason)
-        may_pass = response.status in (408, 429, 500, 502, 503, 504)
-        raise (Outage if may_pass else Unavailable)(f"{response.status} {reason}")
+        if response.status in (408, 429, 500, 502, 503, 504):
+            raise Outage(f"{response.status} {reason}")
+        raise Refusal(response.status, reason)
 
 
 def _describes(descriptor: bytes, upload: Upload) -> bool:

@@ -5,24 +5,19 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from websockets.asyncio.client import connect
-from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
-from websockets.typing import Origin
-from websockets.uri import parse_uri
 
 from askmesh.errors import Unavailable
 from askmesh.planes.relay.backoff import Backoff
 from askmesh.planes.relay.following import Following
 from askmesh.planes.relay.outbox import Outbox
-from askmesh.planes.relay.session import Session
+from askmesh.planes.relay.session import HARMLESS, Session, dial
 from askmesh.planes.relay.subscription import Subscription
 from askmesh.protocol import frames
 from askmesh.protocol.events import Event
 from askmesh.protocol.keys import Keys
 
-CONNECT_WAIT_S = 10
-PING_S = 10  # between pings, and again for the pong
 RECONNECT_S = (0.05, 3)
 REFUSALS = ("restricted", "blocked")
 
@@ -72,7 +67,7 @@ class Link:
             while True:
                 try:
                     await self._connect()
-                except (OSError, ValueError, WebSocketException) as error:
+                except Exception as error:  # whatever went wrong, giving up would be worse
                     self._on_outage(error)
                 await backoff.wait()
         finally:
@@ -109,16 +104,7 @@ class Link:
                 return
 
     async def _connect(self) -> None:
-        async with connect(
-            self.url,
-            origin=_origin(self.url),
-            compression=None,
-            proxy=None,
-            open_timeout=CONNECT_WAIT_S,
-            ping_interval=PING_S,
-            ping_timeout=PING_S,
-            close_timeout=0.5,
-        ) as socket:
+        async with dial(self.url) as socket:
             session = Session(self.url, socket, self._keys, self._subscriptions)
             # A challenge that came with the handshake is then answered ahead of any request.
             beginning = asyncio.get_running_loop().call_soon(self._begin, session)
@@ -178,8 +164,7 @@ class Link:
             self._on_online()
 
     def _on_ok(self, event_id: str, taken: bool, reason: str) -> None:
-        # `mute` says that nobody was listening, which any ephemeral event must expect.
-        if taken or frames.prefix(reason) in ("duplicate", "mute"):
+        if taken or frames.prefix(reason) in HARMLESS:
             self._outbox.accepted(event_id)
             self.refusal = self._event_trouble = None
             self._on_verdict(self.url, event_id, None)
@@ -242,11 +227,3 @@ class Link:
         if self._outbox.retry_unanswered(now):
             self._event_trouble = f"it did not acknowledge an event: {self._notice or 'no answer'}"
         self._pump()
-
-
-def _origin(url: str) -> Origin:
-    """A proxy may rewrite Host, but this still tells the relay by which name we know it."""
-    uri = parse_uri(url)
-    host = f"[{uri.host}]" if ":" in uri.host else uri.host
-    port = "" if uri.port == (443 if uri.secure else 80) else f":{uri.port}"
-    return Origin(f"{'https' if uri.secure else 'http'}://{host}{port}")

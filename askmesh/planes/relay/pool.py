@@ -1,7 +1,6 @@
 """All of a mesh's relays, as one."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ PUBLISH_WAIT_S = 20
 QUERY_WAIT_S = 120
 STRAGGLER_WAIT_S = 2  # for the other relays, once one has answered a query
 FLUSH_WAIT_S = 2
+FLUSH_GRACE_S = 0.5  # for the other relays, once one has taken everything
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +50,13 @@ class RelayPool:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        flushes = [asyncio.create_task(link.idle.wait()) for link in self._links if not link.outage]
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(FLUSH_WAIT_S):
-                    for link in self._links:
-                        if not link.outage:
-                            await link.idle.wait()
+            if flushes:
+                await asyncio.wait(flushes, timeout=FLUSH_WAIT_S, return_when="FIRST_COMPLETED")
+                await asyncio.wait(flushes, timeout=FLUSH_GRACE_S)
         finally:
-            await _cancel(self._tasks)
+            await _cancel([*flushes, *self._tasks])
 
     @property
     def online(self) -> bool:
@@ -185,7 +184,7 @@ def _checked(url: str) -> str:
     return url
 
 
-async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:
     for task in tasks:
         task.cancel()
     if tasks:

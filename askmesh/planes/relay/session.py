@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from websockets.asyncio.client import ClientConnection
+from websockets.asyncio.client import ClientConnection, connect
 from websockets.protocol import State
+from websockets.typing import Origin
+from websockets.uri import parse_uri
 
 from askmesh.errors import Invalid, Unavailable
 from askmesh.planes.relay.subscription import Subscription
@@ -19,12 +21,15 @@ from askmesh.protocol import frames, nip42
 from askmesh.protocol.filters import END_OF_TIME
 from askmesh.protocol.keys import Keys
 
+CONNECT_WAIT_S = 10
+PING_S = 10  # between pings, and again for the pong
 AUTH_WAIT_S = 2
 ANSWER_WAIT_S = 10  # of silence, however long the whole answer takes
 MAX_QUERIES = 3  # at once, since relays allow few subscriptions
 PAGE_EVENTS = 5000
 SHORT_PAGE_EVENTS = 20  # no relay cuts its answers this short
 MAX_PAGES = 2000
+HARMLESS = ("duplicate", "mute")  # `mute`: nobody was listening to an ephemeral event
 _LOST = "error: the connection was lost"
 
 log = logging.getLogger(__name__)
@@ -119,6 +124,17 @@ class Session:
         await _wait(self._auth_answered, AUTH_WAIT_S)
         return self._auth_refusal
 
+    async def establish(
+        self, name: str, subscription: Subscription, filters: Sequence[Filter]
+    ) -> Request:
+        """Open a request and wait for its answer, authenticating if the relay asks."""
+        try:
+            return await self._establish_once(name, subscription, filters)
+        except Unavailable as error:
+            if reason := await self.overcome(error.message):
+                raise Unavailable(reason) from None
+            return await self._establish_once(name, subscription, filters)
+
     async def query(self, subscription: Subscription) -> None:
         """Fetch all that is stored for the subscription's filters."""
         await self.catch_up(await self._fetch(subscription, subscription.filters))
@@ -155,19 +171,19 @@ class Session:
 
     async def _fetch(self, subscription: Subscription, filters: Sequence[Filter]) -> Request:
         async with self._queries:
-            try:
-                return await self._fetch_once(subscription, filters)
-            except Unavailable as error:
-                if reason := await self.overcome(error.message):
-                    raise Unavailable(reason) from None
-                return await self._fetch_once(subscription, filters)
+            request = await self.establish("", subscription, filters)
+            self.close(request)
+        return request
 
-    async def _fetch_once(self, subscription: Subscription, filters: Sequence[Filter]) -> Request:
-        request = self.open("", subscription, filters)
+    async def _establish_once(
+        self, name: str, subscription: Subscription, filters: Sequence[Filter]
+    ) -> Request:
+        request = self.open(name, subscription, filters)
         try:
             await self.answer(request)
-        finally:
+        except BaseException:
             self.close(request)
+            raise
         return request
 
     def _handle(
@@ -220,6 +236,27 @@ class Session:
             self._auth_id, self._auth_refusal = proof.id, None
             self._auth_answered.clear()
             self.write(frames.encode("AUTH", proof))
+
+
+def dial(url: str) -> connect:
+    return connect(
+        url,
+        origin=_origin(url),
+        compression=None,
+        proxy=None,
+        open_timeout=CONNECT_WAIT_S,
+        ping_interval=PING_S,
+        ping_timeout=PING_S,
+        close_timeout=0.5,
+    )
+
+
+def _origin(url: str) -> Origin:
+    """A proxy may rewrite Host, but this still tells the relay by which name we know it."""
+    uri = parse_uri(url)
+    host = f"[{uri.host}]" if ":" in uri.host else uri.host
+    port = "" if uri.port == (443 if uri.secure else 80) else f":{uri.port}"
+    return Origin(f"{'https' if uri.secure else 'http'}://{host}{port}")
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

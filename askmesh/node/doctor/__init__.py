@@ -1,0 +1,1 @@
+"""Finds what would keep a home from working, and says what to do about it."""

@@ -1,0 +1,121 @@
+"""Checks the blob servers, the clock, the models and the mints."""
+
+import asyncio
+import secrets
+import tempfile
+import time
+from collections.abc import Sequence
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+
+import aiohttp
+
+from askmesh.errors import AskmeshError, Invalid, Unavailable
+from askmesh.executors.models.registry import Models, Purse
+from askmesh.limits import MAX_INLINE_BYTES
+from askmesh.node.doctor.checks import Check, finding, passed
+from askmesh.planes.blobs.http import Http, Outage, Refusal
+from askmesh.planes.blobs.incoming import Incoming
+from askmesh.planes.blobs.transfers import Download, Upload
+from askmesh.planes.settlement import htlc
+from askmesh.planes.settlement.line import Line
+from askmesh.planes.settlement.mint import Mint
+from askmesh.protocol.blobcipher import BlobCipher
+from askmesh.protocol.keys import Keys
+from askmesh.settings.mesh import http_url
+from askmesh.settings.models import ModelSettings
+
+ANSWER_WAIT_S = 10
+MAX_CLOCK_ERROR_S = 60  # beyond this, strfry refuses our messages
+
+_NOT_ADMITTED = (
+    "Ask its operator to admit you (for a hub, join with a new ticket), and check the clock."
+)
+_BLOB_ADVICE = {
+    401: _NOT_ADMITTED,
+    402: "It wants payment. Use a server that takes your uploads for free, such as your own hub.",
+    403: _NOT_ADMITTED,
+    413: "Have its operator raise its size limit or your quota.",
+    415: "Encrypted blobs need a server that takes application/octet-stream, such as your own hub.",
+}
+_NOT_BLOSSOM = "Check that mesh.blossom names a Blossom server, by the address of its root."
+
+
+async def examine_blob_server(url: str, keys: Keys, if_down: str) -> list[Check]:
+    http = Http(keys, [url])
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            await _round_trip(http, url, Path(folder))
+    except Outage as error:
+        return [finding("blossom", url, f"is not working: {error}", if_down)]
+    except Refusal as error:
+        advice = _BLOB_ADVICE.get(error.status, _NOT_BLOSSOM)
+        return [finding("blossom", url, f"refuses an encrypted blob: {error}", advice)]
+    except (Unavailable, Invalid) as error:
+        return [finding("blossom", url, f"mishandles an encrypted blob: {error}", _NOT_BLOSSOM)]
+    finally:
+        await http.close()
+    return [passed("blossom", url, "stores encrypted bytes and gives them back")]
+
+
+async def _round_trip(http: Http, url: str, folder: Path) -> None:
+    with Incoming(folder) as sent, Incoming(folder) as received:
+        sent.write(secrets.token_bytes(2 * MAX_INLINE_BYTES))
+        cipher = BlobCipher(secrets.token_bytes(32), sent.size)
+        upload = Upload.sealed(sent.path, cipher)
+        await http.upload(url, upload)
+        await http.download(url, Download(upload.sha256, sent.sha256, cipher), received)
+
+
+async def examine_clock(servers: Sequence[str], http: aiohttp.ClientSession) -> list[Check]:
+    """Against the `Date` of each of the mesh's servers that sends one."""
+    urls = list(dict.fromkeys(map(http_url, servers)))
+    leads = await asyncio.gather(*(_our_lead_s(url, http) for url in urls))
+    known = {url: lead_s for url, lead_s in zip(urls, leads, strict=True) if lead_s is not None}
+    advice = "Turn on time synchronization (NTP) here. If it is on, that server's clock is wrong."
+    findings = [
+        finding("clock", url, f"this machine is {_in_words(lead_s)} that server", advice)
+        for url, lead_s in known.items()
+        if abs(lead_s) > MAX_CLOCK_ERROR_S
+    ]
+    if findings or not known:
+        return findings
+    worst = max(known, key=lambda url: abs(known[url]))
+    return [passed("clock", worst, f"agrees with this machine's to {abs(known[worst]) + 1:.0f} s")]
+
+
+async def _our_lead_s(url: str, http: aiohttp.ClientSession) -> float | None:
+    try:
+        async with asyncio.timeout(ANSWER_WAIT_S), http.head(url) as response:
+            return time.time() - parsedate_to_datetime(response.headers["Date"]).timestamp()
+    except (aiohttp.ClientError, OSError, KeyError, ValueError, OverflowError):
+        return None
+
+
+def _in_words(lead_s: float) -> str:
+    return f"{abs(lead_s):.0f} s {'ahead of' if lead_s > 0 else 'behind'}"
+
+
+async def examine_model(name: str, settings: ModelSettings, purse: Purse) -> list[Check]:
+    advice = f"Start its server, or correct url, model and key_env under [models.{name}]."
+    try:
+        async with Models({name: settings}, purse) as models:
+            trouble = (await models.probe())[name]
+    except AskmeshError as error:
+        trouble, advice = error.message, error.advice or advice
+    if trouble:
+        return [finding("model", name, trouble, advice)]
+    return [passed("model", name, "its server answers")]
+
+
+async def examine_mint(url: str, http: aiohttp.ClientSession) -> list[Check]:
+    mint = Mint(Line(url, http))
+    try:
+        async with asyncio.timeout(ANSWER_WAIT_S):
+            await mint.require(*htlc.NUTS)
+            await mint.tariff()
+    except TimeoutError:
+        return [finding("mint", url, "does not answer", "Check its address, or try again later.")]
+    except AskmeshError as error:
+        return [finding("mint", url, error.message, error.advice or "Use another mint.")]
+    return [passed("mint", url, "issues ecash in sat, with the locks that trades need")]
