@@ -12,6 +12,7 @@ from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import Reply, Usage
 from askmesh.protocol.events import Event
 from askmesh.protocol.jobs import Job, Task
+from askmesh.protocol.packs import unpack_files
 from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.questions import Question
 from askmesh.protocol.reports import Failure, Step, Verdict
@@ -67,14 +68,16 @@ class Relay(Protocol):
         """The stored events that match. Raises `Unavailable` if no relay answers."""
 
 
-class Blobs(Protocol):
+class Source(Protocol):
+    async def get(self, body: Body) -> Data:
+        """The checked bytes: themselves if inline, and otherwise a file."""
+
+
+class Blobs(Source, Protocol):
     """All of a mesh's blob servers, as one, behind a local cache."""
 
     async def put(self, data: Data) -> Body:
         """Inline if small; otherwise encrypted and uploaded. The same bytes give the same body."""
-
-    async def get(self, body: Body) -> Data:
-        """The checked bytes: themselves if inline, and otherwise a file in the cache."""
 
     async def read(self, body: Body) -> bytes: ...
 
@@ -107,6 +110,8 @@ class Paid:
     """All that left the buyer, rounding and fees included."""
     key: bytes | None
     """What unseals the report."""
+    excess_msat: int = 0
+    """What the seller took beyond its bill."""
 
 
 class Settlement(Protocol):
@@ -239,12 +244,32 @@ class Run:
     fuel_used: int
     error: Failure | None
 
+    def as_result(self) -> Result:
+        outcome = self.outcome
+        files = unpack_files(_bytes(outcome.files or b""))
+        return Result(
+            id="",
+            executor="wasm",
+            status="failed" if self.error else "completed",
+            error=self.error,
+            output=_bytes(outcome.output),
+            fuel_used=self.fuel_used,
+            stderr=outcome.stderr,
+            exit_code=outcome.exit_code,
+            files={path: bytes(content) for path, content in files.items()},
+            profile=outcome.profile,
+        )
+
+
+def _bytes(data: Data) -> bytes:
+    return data.read_bytes() if isinstance(data, Path) else data
+
 
 class Sandbox(Protocol):
     async def run(
         self,
         task: WasmTask,
-        blobs: Blobs,
+        blobs: Source,
         fuel: int,
         off_the_clock: Callable[[str], AbstractContextManager[object]] = nullcontext,
     ) -> Run: ...

@@ -43,7 +43,7 @@ class Session:
         self._stack = stack
         self._money = AsyncExitStack()
 
-    async def open(self, members: Members, referee: Sandbox | None) -> Trader:
+    async def open(self, members: Members, referee: Sandbox) -> Trader:
         """Everything closes with the stack."""
         home, settings, stack = self.home, self.settings, self._stack
         mesh, cache = settings.mesh, home.path / "blobs"
@@ -88,9 +88,8 @@ class Session:
 
     def tend_ecash(self) -> None:
         """Have interrupted payments finished and old holds refunded, if this home has any."""
-        query = """SELECT EXISTS (SELECT * FROM wallet_holds WHERE NOT is_reported)
-                       OR EXISTS (SELECT * FROM wallet_operations WHERE done_at IS NULL)"""
-        if self.settings.payments.mints or self.trader.desk.store.db.execute(query).fetchone()[0]:
+        has_wallet = self.trader.desk.store.db.execute("SELECT 1 FROM wallet_keysets").fetchone()
+        if self.settings.payments.mints or has_wallet:
             self._settlement("cashu")
 
     def _settlement(self, pay: Pay) -> Settlement:

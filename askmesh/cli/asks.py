@@ -1,12 +1,14 @@
-"""`run`, `agent` and `llm`: the commands that publish an ask."""
+"""`run`, `map`, `agent` and `llm`: the commands that publish an ask."""
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from askmesh.cli.batches import run_each
 from askmesh.cli.endings import Saving, see_through
 from askmesh.cli.options import Asking, grouped, parse_bytes
 from askmesh.cli.terminal import command
@@ -72,12 +74,49 @@ async def run(
         )
 
 
+@app.command("map")
+@grouped
+@command
+async def map_inputs(
+    program: Annotated[Path, typer.Argument(help="A .wasm, .wat or .py file.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help="Files or folders; then -- and the program's arguments.")
+    ],
+    sandboxing: Sandboxing,
+    saving: Saving,
+    asking: Asking,
+) -> None:
+    """Run a program once for each input file, under one budget."""
+    args = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    paths = [Path(name) for name in inputs[: len(inputs) - len(args)]]
+    async with Client() as client:
+        start = partial(client.map, program, **sandboxing.options(asking, args))
+        await run_each(start, paths, asking, saving)
+
+
+@dataclass(frozen=True)
+class Each:
+    inputs: Annotated[list[Path] | None, typer.Argument(help="With --each: files or folders.")] = (
+        None
+    )
+    each: Annotated[
+        bool, typer.Option("--each", help="One job for each of the INPUTS, under one budget.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        if self.inputs and not self.each:
+            raise UsageError(
+                f"unexpected argument {self.inputs[0]}", "Put the whole task in quotes."
+            )
+
+
 @app.command()
 @grouped
 @command
 async def agent(
     task: Annotated[str, typer.Argument(help="What to do; - reads it from standard input.")],
     asking: Asking,
+    batch: Each,
     file: FileOption = None,
     depth: Annotated[int, typer.Option(help="How many levels of child asks it may buy.")] = 0,
     max_steps: Annotated[int, typer.Option(help="It fails after this many.")] = DEFAULT_STEPS,
@@ -116,6 +155,10 @@ async def agent(
         "on_flag": on_flag,
     }
     async with Client() as client:
+        if batch.each:
+            start = partial(client.agent_each, _text(task), **options)
+            await run_each(start, batch.inputs or [], asking, Saving())
+            return
         handle = await client.submit_agent(_text(task), **options)
         await see_through(client, handle, detach=asking.detach, as_json=asking.as_json)
 
@@ -126,6 +169,7 @@ async def agent(
 async def llm(
     prompt: Annotated[str, typer.Argument(help="The prompt; - reads it from standard input.")],
     asking: Asking,
+    batch: Each,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     model: ModelOption = None,
     schema: SchemaOption = None,
@@ -143,6 +187,10 @@ async def llm(
         "temperature": temperature,
     }
     async with Client() as client:
+        if batch.each:
+            start = partial(client.llm_each, _text(prompt), **options)
+            await run_each(start, batch.inputs or [], asking, Saving())
+            return
         handle = await client.submit_llm(_text(prompt), **options)
         await see_through(client, handle, detach=asking.detach, as_json=asking.as_json)
 

@@ -84,7 +84,7 @@ def summary(client: Client, result: Result) -> str:
 
 
 @contextmanager
-def interruption(cancel: Callable[[], None]) -> Iterator[None]:
+def interruption(cancel: Callable[[], object]) -> Iterator[None]:
     """The first Ctrl-C cancels the work and waits for its ending. The second leaves."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
 

@@ -16,6 +16,7 @@ from askmesh.errors import Invalid
 from askmesh.limits import MAX_BODY_BYTES
 from askmesh.protocol.bundles import Bundle, Contents, check_bundle
 from askmesh.protocol.progress import branches_of
+from askmesh.referee import replay
 
 app = typer.Typer()
 
@@ -34,20 +35,33 @@ async def receipt(job: JobArgument, as_json: AsJson = True) -> None:
 @command
 async def verify(
     file: Annotated[Path, typer.Argument(help="A bundle from `receipt`; - for standard input.")],
+    rerun: Annotated[
+        bool, typer.Option("--replay", help="Also run its WASM jobs again, here.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check every signature, hash, depth and sum in a bundle. It needs no home and no network."""
     try:
         contents = await check_bundle(_read(file))
+        replayed = await replay(contents) if rerun else []
     except Invalid as error:
         if as_json:
             show_json({"valid": False, "error": error.message})
         raise Invalid(f"the bundle is not valid: {error}") from None
     if as_json:
-        show_json({"valid": True, "jobs": len(contents.deals), "result": contents.result.to_json()})
+        show_json(
+            {
+                "valid": True,
+                "jobs": len(contents.deals),
+                "replayed": replayed,
+                "result": contents.result.to_json(),
+            }
+        )
     else:
         show("\n".join(tree_lines(branches_of(contents.result), lambda key: key[:8])))
         show(verdict(contents))
+        if rerun:
+            show(f"Replayed {len(replayed)} WASM job(s): the same output on the same fuel.")
 
 
 def verdict(contents: Contents) -> str:

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -35,14 +36,19 @@ class _Thread:
 
         return self.wait(there())
 
-    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+    def iterate(self, items: AsyncGenerator[T]) -> Iterator[T]:
         async def following() -> list[T]:
             async for item in items:
                 return [item]
             return []
 
-        while found := self.wait(following()):
-            yield found[0]
+        try:
+            while found := self.wait(following()):
+                yield found[0]
+        finally:
+            if not self._loop.is_closed():
+                with suppress(RuntimeError):  # after Ctrl-C it is closing already
+                    self.wait(items.aclose())
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -85,6 +91,15 @@ def _submitting(
     return call
 
 
+def _iterating(
+    method: Callable[Concatenate[Client, P], AsyncGenerator[Result]],
+) -> "Callable[Concatenate[BlockingClient, P], Iterator[Result]]":
+    def call(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Result]:
+        return self._thread.iterate(method(self._client, *args, **kwargs))
+
+    return call
+
+
 class BlockingClient:
     """A context manager with the methods of `Client`."""
 
@@ -109,6 +124,9 @@ class BlockingClient:
     run = _waiting(Client.run)
     agent = _waiting(Client.agent)
     llm = _waiting(Client.llm)
+    map = _iterating(Client.map)
+    agent_each = _iterating(Client.agent_each)
+    llm_each = _iterating(Client.llm_each)
     nodes = _waiting(Client.nodes)
     submit_run = _submitting(Client.submit_run)
     submit_agent = _submitting(Client.submit_agent)

@@ -2,14 +2,16 @@
 
 import asyncio
 import random
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Self, Unpack
 
 from askmesh.client.handle import Handle
-from askmesh.client.inputs import Input, Program, put_input
-from askmesh.client.ordering import submit
+from askmesh.client.inputs import Content, Input, Program, named, put_input, readable
+from askmesh.client.lots import AgentLots, LlmLots, Lots, WasmLots
+from askmesh.client.ordering import make_order, submit
+from askmesh.client.spreading import Spread
 from askmesh.client.tasks import (
     AgentOptions,
     Draft,
@@ -19,17 +21,19 @@ from askmesh.client.tasks import (
     llm_draft,
     wasm_task,
 )
-from askmesh.client.terms import callers_fault, check_options
-from askmesh.errors import Unavailable
+from askmesh.client.terms import Terms, callers_fault, check_options
+from askmesh.errors import Unavailable, UsageError
 from askmesh.home import Home
 from askmesh.market.directory import Listing
-from askmesh.ports import Sandbox
 from askmesh.protocol.chat import Turn
 from askmesh.protocol.results import Result
+from askmesh.referee import Referee
 from askmesh.session import Session, open_members
 from askmesh.trading.approvals import Approvals
 from askmesh.trading.purchases import Summary
 from askmesh.trading.trader import Trader
+
+OnDone = Callable[[Result], None] | None
 
 _CONNECT_S = 10.0
 _CANCEL_S = 3.0
@@ -46,9 +50,8 @@ class Client:
     session: Session
     trader: Trader
 
-    def __init__(self, home: Path | str | None = None, *, referee: Sandbox | None = None) -> None:
+    def __init__(self, home: Path | str | None = None) -> None:
         self.home = Home(home)
-        self._referee = referee
         self._stack = AsyncExitStack()
         self._cancelled: set[str] = set()
 
@@ -57,7 +60,7 @@ class Client:
             settings = self.home.read_settings()
             members = await stack.enter_async_context(open_members(self.home, settings))
             self.session = Session(self.home, settings, stack)
-            self.trader = await self.session.open(members, self._referee)
+            self.trader = await self.session.open(members, Referee(settings.wasm))
             self.trader.start()
             self.session.tend_ecash()
             self._stack = stack.pop_all()
@@ -84,6 +87,83 @@ class Client:
     async def llm(self, prompt: str | Sequence[Turn], **options: Unpack[LlmOptions]) -> Result:
         """Make one model call."""
         return await self.attend(await self.submit_llm(prompt, **options))
+
+    def map(
+        self,
+        program: Program,
+        inputs: Iterable[Content],
+        on_done: OnDone = None,
+        **options: Unpack[RunOptions],
+    ) -> AsyncGenerator[Result]:
+        """Run a program once for each input, under one budget. Results come in input order.
+
+        `on_done` hears of each as it ends. Closing the generator cancels what is still running.
+        """
+        check_options(options, RunOptions)
+
+        async def lots() -> Lots:
+            draft = Draft(*await wasm_task(self.trader.desk.blobs, program, options))
+            return WasmLots(
+                self.trader.desk.blobs, draft, await make_order(self.trader, draft, options)
+            )
+
+        return self._spread(lots, inputs, options, on_done)
+
+    def agent_each(
+        self,
+        task: str,
+        inputs: Iterable[Content],
+        on_done: OnDone = None,
+        **options: Unpack[AgentOptions],
+    ) -> AsyncGenerator[Result]:
+        """Like `map`. Each input is a file of its own agent job."""
+        check_options(options, AgentOptions)
+        if options.get("conversation"):
+            raise UsageError("jobs that run side by side cannot share a conversation")
+
+        async def lots() -> Lots:
+            with readable():
+                shared = dict(named(options.get("files", ())))
+            draft = await agent_draft(self.trader.buying, task, {**options, "files": shared})
+            order = await make_order(self.trader, draft, options)
+            return AgentLots(self.trader.desk.blobs, draft, order, shared)
+
+        return self._spread(lots, inputs, options, on_done)
+
+    def llm_each(
+        self,
+        prompt: str,
+        inputs: Iterable[Content],
+        on_done: OnDone = None,
+        **options: Unpack[LlmOptions],
+    ) -> AsyncGenerator[Result]:
+        """Like `map`. Each input is text that follows the prompt."""
+        check_options(options, LlmOptions)
+
+        async def lots() -> Lots:
+            draft = llm_draft(prompt, options)
+            return LlmLots(
+                self.trader.desk.blobs, draft, await make_order(self.trader, draft, options)
+            )
+
+        return self._spread(lots, inputs, options, on_done)
+
+    async def _spread(
+        self,
+        lots: Callable[[], Awaitable[Lots]],
+        inputs: Iterable[Content],
+        terms: Terms,
+        on_done: OnDone,
+    ) -> AsyncGenerator[Result]:
+        await self.connected()
+        with callers_fault():
+            spread = Spread(self.trader, await lots(), terms, on_done)
+        try:
+            async with aclosing(spread.results(inputs)) as results:
+                async for result in results:
+                    yield result
+        finally:
+            self._cancelled |= spread.withdrawn
 
     async def submit_run(
         self, program: Program, input: Input = b"", **options: Unpack[RunOptions]
@@ -120,7 +200,10 @@ class Client:
 
     def attach(self, job_id: str) -> Handle:
         """A job of this home, by its id or the start of it."""
-        return Handle(self.trader.buying, self.trader.buying.purchases.resolve(job_id))
+        buying, (prefix, _, item) = self.trader.buying, job_id.strip().partition("-")
+        return Handle(
+            buying, buying.purchases.resolve(prefix), item=int(item) if item.isdecimal() else None
+        )
 
     async def catch_up(self, job_id: str | None = None) -> None:
         """Take up one detached job, or all, and wait a moment for news of them."""

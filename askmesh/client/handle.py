@@ -1,13 +1,14 @@
 """A job that has been submitted. It goes on if the handle, or the whole process, goes away."""
 
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from pydantic import BaseModel, ValidationError
 
 from askmesh.errors import Unavailable, UsageError
 from askmesh.market.orders import Ending
+from askmesh.protocol.batches import items_of
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.bundles import Bundle, make_bundle
 from askmesh.protocol.progress import Branch, RunEvent
@@ -19,8 +20,16 @@ from askmesh.trading.following import Following
 
 
 class Handle:
-    def __init__(self, buying: Buying, job_id: str, model: type[BaseModel] | None = None) -> None:
+    def __init__(
+        self,
+        buying: Buying,
+        job_id: str,
+        model: type[BaseModel] | None = None,
+        item: int | None = None,
+    ) -> None:
+        """With an `item`, the result is that of one input of a batch."""
         self.id = job_id
+        self._item = item
         self._buying = buying
         self._model = model
 
@@ -28,6 +37,11 @@ class Handle:
         """Wait for the ending."""
         with Following(self._buying, self.id, patient=False) as following:
             purchase, result = await following.outcome(on_event)
+        if self._item is not None:
+            items = items_of(result) if purchase.order.is_batch else []
+            if self._item >= len(items):
+                raise UsageError(f"job {self.id[:8]} has no item {self._item}")
+            return items[self._item]
         has_answered = result.status == "completed" and not (
             result.reply and result.reply.turn.calls
         )
@@ -35,7 +49,7 @@ class Handle:
             self._parsed(result) if has_answered and purchase.order.schema is not None else result
         )
 
-    async def watch(self) -> AsyncIterator[RunEvent]:
+    async def watch(self) -> AsyncGenerator[RunEvent]:
         """All of the job's events, from the first to `ended`."""
         with Following(self._buying, self.id, patient=False) as following:
             while event := await following.next_event():

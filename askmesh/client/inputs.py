@@ -82,8 +82,6 @@ async def put_program(blobs: Blobs, program: Program) -> tuple[Body, str | None,
 async def put_files(blobs: Blobs, files: Files) -> Body | None:
     if not files:
         return None
-    if isinstance(files, str | Path):
-        files = [files]
     with tempfile.NamedTemporaryFile() as spool:
         await asyncio.to_thread(_write_pack, spool, files)
         return await blobs.put(Path(spool.name))
@@ -112,11 +110,17 @@ def read_schema(schema: Schema | None) -> JsonObject | None:
     return dict(value)
 
 
+def named(files: Files) -> Iterable[tuple[str, Content]]:
+    """Each file, with its path under /in."""
+    if isinstance(files, Mapping):
+        return files.items()
+    return _walk([files] if isinstance(files, str | Path) else files)
+
+
 def _write_pack(spool: IO[bytes], files: Files) -> None:
-    entries = files.items() if isinstance(files, Mapping) else _walk(files)
     names: set[str] = set()
     with readable():
-        for name, data in entries:
+        for name, data in named(files):
             check_path(name)
             if name in names:
                 raise UsageError(

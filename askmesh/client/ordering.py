@@ -13,6 +13,7 @@ from askmesh.limits import MAX_DOCUMENT_BYTES, MIB
 from askmesh.market.orders import Order, order_for
 from askmesh.market.purchase import Purchase
 from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.reports import Failure
 from askmesh.protocol.wire import sha256
 from askmesh.trading.trader import Trader
 
@@ -21,13 +22,14 @@ _ROSTER_WAIT_S = 5.0
 _WORTH_RETRYING = frozenset({"no_seller", "cancelled", "timeout", "node", "model", "mismatch"})
 
 
-async def submit(trader: Trader, draft: Draft, terms: Terms) -> Handle:
+async def submit(trader: Trader, draft: Draft, terms: Terms, job_id: str | None = None) -> Handle:
     buying = trader.buying
-    order = await _order(trader, draft, terms)
+    order = await make_order(trader, draft, terms)
     if (key := terms.get("key")) is not None:
         job_id, earlier = _keyed(trader, key, draft, order)
         if earlier:
             return Handle(buying, job_id, draft.value_type)
+    if job_id:
         order = replace(order, job=order.job.model_copy(update={"id": job_id}))
     handle = Handle(buying, order.job.id, draft.value_type)
     buying.start(order)
@@ -42,7 +44,7 @@ async def submit(trader: Trader, draft: Draft, terms: Terms) -> Handle:
     return handle
 
 
-async def _order(trader: Trader, draft: Draft, terms: Terms) -> Order:
+async def make_order(trader: Trader, draft: Draft, terms: Terms) -> Order:
     to = await _seller(trader, who) if (who := terms.get("to")) else None
     if to and to not in trader.desk.members.roster.members and not terms.get("open"):
         raise UsageError(f"{who} is not a member of this mesh", "--open allows strangers.")
@@ -80,16 +82,18 @@ def _keyed(trader: Trader, key: str, draft: Draft, order: Order) -> tuple[str, P
     for attempt in itertools.count():
         job_id = trader.desk.keys.derive("key", f"{identity}:{attempt}")[:16].hex()
         earlier = trader.buying.find(job_id)
-        if earlier is None or not _is_worth_retrying(earlier, order):
+        if earlier is None or not is_worth_retrying(
+            earlier.ending.error if earlier.ending else None,
+            more_fuel=job.fuel_max > earlier.order.job.fuel_max,
+            more_budget=job.budget_msat > earlier.order.job.budget_msat,
+        ):
             break
     return job_id, earlier
 
 
-def _is_worth_retrying(earlier: Purchase, order: Order) -> bool:
-    error = earlier.ending.error if earlier.ending else None
-    before, now = earlier.order.job, order.job
+def is_worth_retrying(error: Failure | None, *, more_fuel: bool, more_budget: bool = True) -> bool:
     return error is not None and (
         error.code in _WORTH_RETRYING
-        or (error.code == "out_of_budget" and now.budget_msat > before.budget_msat)
-        or (error.code == "out_of_fuel" and now.fuel_max > before.fuel_max)
+        or (error.code == "out_of_budget" and more_budget)
+        or (error.code == "out_of_fuel" and more_fuel)
     )

@@ -97,6 +97,11 @@ class Directory:
             SHORTLIST, fit, key=lambda one: (one.rank, zlib.crc32((one.seller + salt).encode()))
         )
 
+    def slots(self, order: Order, stamp: int) -> int:
+        """How many jobs like this one the mesh can run at once."""
+        offers = [(seller, listing.offer) for seller, listing in self._live(order, stamp)]
+        return sum(offer.slots for seller, offer in offers if not self._unfit(order, seller, offer))
+
     def unfit(self, order: Order, stamp: int) -> dict[str, str]:
         """Why each node that is up cannot be asked."""
         reasons = {

@@ -36,6 +36,7 @@ class Order:
     withheld: bool = False
     """Whether this is one run of a verified job, to be paid only after a ruling."""
     avoid: tuple[str, ...] = ()
+    is_batch: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ class Ending:
     output_sha256: str | None = None
     proof: Proof | None = None
     runs: tuple[str, ...] = ()
-    """The runs of a verified job. The first is the one whose result stands."""
+    """The runs of a verified job."""
 
 
 def needs_of(task: Task) -> Needs:
@@ -61,6 +62,7 @@ def needs_of(task: Task) -> Needs:
 
 def order_for(job: Job, task: Task, label: str = "", part_of: str | None = None) -> Order:
     if isinstance(task, WasmTask):
-        return Order(job, needs_of(task), label or task.program.sha256[:12], part_of=part_of)
+        label, is_batch = label or task.program.sha256[:12], task.item_fuel is not None
+        return Order(job, needs_of(task), label, part_of=part_of, is_batch=is_batch)
     text = label or (task.task if isinstance(task, AgentTask) else task.turns[-1].content)
     return Order(job, needs_of(task), text[:_LABEL_CHARS], task.output_schema, part_of=part_of)

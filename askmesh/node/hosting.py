@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from askmesh.errors import UsageError
 from askmesh.home import Home
+from askmesh.referee import Referee
 from askmesh.session import Session, open_members
 from askmesh.settings.hub import HubSettings
 from askmesh.trading.members import Members
@@ -41,5 +42,5 @@ async def run_hub(home: Home, listen: str | None) -> AsyncIterator["Hub"]:
         hub = await stack.enter_async_context(host_hub(home, hub_settings, members))
         mesh = settings.mesh.model_copy(update={"relays": settings.mesh.relays or (hub.relay_url,)})
         session = Session(home, settings.model_copy(update={"mesh": mesh}), stack)
-        (await session.open(members, None)).keep_roster()
+        (await session.open(members, Referee(settings.wasm))).keep_roster()
         yield hub

@@ -8,6 +8,7 @@ from askmesh.limits import MAX_DEPTH, MAX_TIMEOUT_S
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import LlmTask
+from askmesh.protocol.reports import SELLER_FAULTS, Failure
 from askmesh.protocol.wasm import WasmTask
 from askmesh.protocol.wire import ExecutorName, Fuel, Hex32, JobId, Msat, Pay, Wire
 
@@ -49,3 +50,13 @@ class Job(Wire):
 
 def cost_msat(fuel: int, rate: int) -> int:
     return -(-fuel * rate // 10**9)
+
+
+def bill_msat(job: Job, error: Failure | None, own_msat: int, children_msat: int) -> int:
+    """What the buyer owes. A seller's own failure is free, but for ecash that it has laid out.
+
+    Otherwise a stranger could buy a parent, sell its children, and make the parent fail.
+    """
+    if error and error.code in SELLER_FAULTS:
+        return children_msat if job.pay == "cashu" else 0
+    return own_msat + children_msat

@@ -8,10 +8,9 @@ from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_TREE_JOBS
 from askmesh.protocol.asks import Ask, job_of, read_ask
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.events import Kind
-from askmesh.protocol.jobs import Job, Parent, cost_msat
+from askmesh.protocol.jobs import Job, Parent, bill_msat, cost_msat
 from askmesh.protocol.packs import unpack_files
 from askmesh.protocol.receipts import Proof, Receipt, Report, unseal
-from askmesh.protocol.reports import SELLER_FAULTS
 from askmesh.protocol.results import Result
 from askmesh.protocol.wire import sha256
 
@@ -164,8 +163,8 @@ def _child_rules(child: Deal, parent: Deal) -> Rules:
 def _report_rules(deal: Deal, report: Report, children: list[Deal]) -> Rules:
     receipt = deal.receipt
     yield report.output.sha256 == receipt.output_sha256, "the output does not match its hash"
-    due = cost_msat(receipt.fuel_used, receipt.rate) + receipt.fees_msat
-    due += sum(child.receipt.cost_msat for child in children)
-    if receipt.error and receipt.error.code in SELLER_FAULTS:
-        due = 0
+    children_msat = receipt.fees_msat + sum(child.receipt.cost_msat for child in children)
+    due = bill_msat(
+        deal.job, receipt.error, cost_msat(receipt.fuel_used, receipt.rate), children_msat
+    )
     yield receipt.cost_msat == due, f"it bills {receipt.cost_msat} msat, but its parts make {due}"

@@ -45,6 +45,25 @@ class Result:
     def output_sha256(self) -> str:
         return sha256(self.output)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a WASM job must end just so on every node, whatever its speed, stack or price."""
+        return self.error is None or self.error.code in ("exit_code", "trap", "out_of_fuel")
+
+    def agrees(self, other: "Result", *, is_batch: bool) -> bool:
+        """A batch may stop early for want of budget, so only the items in both are compared."""
+        short, long = sorted((self, other), key=lambda run: len(run.output))
+        if is_batch and short.output and len(short.output) < len(long.output):
+            return (
+                long.output.startswith(short.output) and short.files.items() <= long.files.items()
+            )
+        return short._fingerprint == long._fingerprint
+
+    @property
+    def _fingerprint(self) -> tuple[object, ...]:
+        code = self.error.code if self.error else None
+        return code, self.exit_code, self.fuel_used, self.output, self.stderr, self.files
+
     def walk(self) -> Iterator["Result"]:
         yield self
         for child in self.children:

@@ -15,7 +15,12 @@ def prune(db: sqlite3.Connection, limits: StorageSettings, now: float) -> bool:
     old_before = now - limits.keep_days * DAY_S
     with transaction(db):
         jobs = _overdue_purchases(db, limits, old_before, now)
-        for table, column in (("purchases", "id"), ("events", "job"), ("bodies", "job")):
+        for table, column in (
+            ("purchases", "id"),
+            ("events", "job"),
+            ("bodies", "job"),
+            ("items", "job"),
+        ):
             db.executemany(f"DELETE FROM {table} WHERE {column} = ?", jobs)
         sales = db.execute(
             """DELETE FROM sales WHERE rowid IN (

@@ -51,7 +51,7 @@ class Trader:
         relay: Relay,
         blobs: Blobs,
         settlement: Callable[[Pay], Settlement],
-        referee: Sandbox | None = None,
+        referee: Sandbox,
     ) -> None:
         store, post = Store(db), Post(keys, relay, clock)
         directory = Directory(

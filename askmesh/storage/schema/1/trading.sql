@@ -92,3 +92,11 @@ CREATE TABLE shelves (
     value BLOB NOT NULL,
     UNIQUE (shelf, key)
 );
+
+-- Where the result for each input of a keyed `map` is, or will be.
+CREATE TABLE items (
+    key BLOB PRIMARY KEY,
+    job TEXT NOT NULL,
+    position INTEGER  -- null if the input was a job of its own
+) WITHOUT ROWID;
+CREATE INDEX items_job ON items (job);

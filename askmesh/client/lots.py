@@ -1,0 +1,179 @@
+"""How the inputs of a `map` become jobs: WASM inputs in batches, and others one by one."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from askmesh.client.inputs import Content, put_files, put_input, readable
+from askmesh.client.tasks import Draft
+from askmesh.client.terms import callers_fault
+from askmesh.errors import UsageError
+from askmesh.limits import KIB, MAX_TEXT_CHARS, MIB
+from askmesh.market.orders import Order
+from askmesh.ports import Blobs
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.chat import LlmTask, Turn
+from askmesh.protocol.packs import pack
+from askmesh.protocol.results import Result
+
+BATCH_ITEMS = 1000
+BATCH_BYTES = 4 * MIB
+BATCH_FUEL = 4 * 10**9
+"""About a second's work. An item that needs more stops its batch, and is run alone."""
+_BATCH_S = 1.0
+_ITEM_BYTES = 256 * KIB  # a larger input is a job of its own
+
+
+@dataclass(slots=True)
+class Entry:
+    index: int
+    data: bytes | Body
+    alone: bool = False
+    key: bytes | None = None
+    earlier: str | None = None
+    """The job that had this input under the same key."""
+    position: int | None = None
+    """Its place in its batch."""
+    extra_msat: int = 0
+    """What a batch burnt on it before giving it up."""
+
+
+class Lots(ABC):
+    def __init__(self, blobs: Blobs, template: Draft, order: Order) -> None:
+        """`order` is the template's, and shows which sellers can take the work."""
+        self.order = order
+        self.executor = order.job.executor
+        self.value_type = template.value_type
+        self.is_leaf = template.depth == 0
+        self._blobs = blobs
+        self._template = template
+        self._size = 1
+        terms = (order.job.max_depth, order.job.verify, order.job.public, order.job.to)
+        self._identity = hashlib.sha256(repr(terms).encode() + template.task.encode()).digest()
+
+    @abstractmethod
+    async def entry(self, index: int, content: Content) -> Entry: ...
+
+    @abstractmethod
+    async def _task_fields(self, lot: Sequence[Entry]) -> dict[str, object]: ...
+
+    async def draft(self, lot: Sequence[Entry]) -> tuple[Draft, int]:
+        """The lot's job, and its fuel cap."""
+        task = self._template.task.model_copy(update=await self._task_fields(lot))
+        label = (
+            f"{self.order.label[:80]} [{lot[0].index + 1}{f', {len(lot)} items' * (len(lot) > 1)}]"
+        )
+        return replace(self._template, task=task, label=label), self.fuel(len(lot))
+
+    def fuel(self, count: int) -> int:
+        return self.order.job.fuel_max if count == 1 else BATCH_FUEL
+
+    def key_of(self, key: str, entry: Entry) -> bytes:
+        data = entry.data.sha256.encode() if isinstance(entry.data, Body) else entry.data
+        prefix = repr((key, isinstance(entry.data, Body))).encode()
+        return hashlib.sha256(self._identity + prefix + data).digest()[:20]
+
+    def is_enough(self, queue: deque[Entry]) -> bool:
+        """Whether more inputs would not make the next lot any larger."""
+        if not queue:
+            return False
+        if queue[0].earlier:
+            return queue[-1].earlier != queue[0].earlier
+        return len(queue) >= self._size or queue[-1].alone
+
+    def take(self, queue: deque[Entry]) -> list[Entry]:
+        lot = [queue.popleft()]
+        earlier, size = lot[0].earlier, 0
+        while queue and queue[0].earlier == earlier:
+            size += len(queue[0].data) if isinstance(queue[0].data, bytes) else 0
+            is_full = len(lot) >= self._size or size > BATCH_BYTES
+            if not earlier and (is_full or lot[0].alone or queue[0].alone):
+                break
+            lot.append(queue.popleft())
+        return lot
+
+    def learn(self, results: Sequence[Result], took_s: float) -> None:  # noqa: B027
+        """Hear how a lot went."""
+
+
+class WasmLots(Lots):
+    _largest = 1
+
+    async def entry(self, index: int, content: Content) -> Entry:
+        data = content.encode() if isinstance(content, str) else content
+        if isinstance(data, Path) and data.is_file() and data.stat().st_size <= _ITEM_BYTES:
+            with readable():
+                data = data.read_bytes()
+        if isinstance(data, bytes) and len(data) <= _ITEM_BYTES:
+            self._largest = max(self._largest, len(data))
+            return Entry(index, data)
+        return Entry(index, await put_input(self._blobs, data), alone=True)
+
+    async def _task_fields(self, lot: Sequence[Entry]) -> dict[str, object]:
+        inputs = [("", entry.data) for entry in lot if isinstance(entry.data, bytes)]
+        if len(lot) > 1:
+            return {"input": await self._blobs.put(pack(inputs)), "item_fuel": self.fuel(1)}
+        return {"input": await self._blobs.put(inputs[0][1]) if inputs else lot[0].data}
+
+    def learn(self, results: Sequence[Result], took_s: float) -> None:
+        """Size the next batch to be done in about a second, on half its fuel."""
+        count = len(results)
+        by_fuel = count * BATCH_FUEL // (2 * sum(result.fuel_used for result in results) + 1)
+        by_time = int(count * _BATCH_S / max(took_s, 0.001))
+        by_bytes = count * BATCH_BYTES // (sum(len(result.output) for result in results) + 1)
+        by_input = BATCH_BYTES // self._largest
+        if count:
+            self._size = max(
+                1, min(8 * self._size, BATCH_ITEMS, by_fuel, by_time, by_bytes, by_input)
+            )
+        else:
+            self._size = max(1, self._size // 2)
+
+
+class AgentLots(Lots):
+    """Each input is a file of its job, beside those that all share."""
+
+    def __init__(
+        self, blobs: Blobs, template: Draft, order: Order, shared: dict[str, Content]
+    ) -> None:
+        super().__init__(blobs, template, order)
+        self._shared = shared
+
+    async def entry(self, index: int, content: Content) -> Entry:
+        name = content.name if isinstance(content, Path) else "input.txt"
+        if name in self._shared:
+            raise UsageError(f"the input {name} has the name of a shared file")
+        with callers_fault():
+            files = await put_files(self._blobs, {name: content, **self._shared})
+        return Entry(index, files or b"", alone=True)
+
+    async def _task_fields(self, lot: Sequence[Entry]) -> dict[str, object]:
+        return {"files": lot[0].data}
+
+
+class LlmLots(Lots):
+    """Each input is text that follows the prompt."""
+
+    async def entry(self, index: int, content: Content) -> Entry:
+        with readable():
+            if isinstance(content, Path) and content.stat().st_size > MAX_TEXT_CHARS:
+                raise UsageError(f"{content} is too long for a prompt")
+            data = content.read_bytes() if isinstance(content, Path) else content
+        try:
+            text = data if isinstance(data, str) else data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UsageError(f"input {index + 1} is not UTF-8 text") from None
+        with callers_fault():
+            return Entry(index, self._turns(text)[-1].encode(), alone=True)
+
+    async def _task_fields(self, lot: Sequence[Entry]) -> dict[str, object]:
+        last = [Turn.decode(entry.data) for entry in lot if isinstance(entry.data, bytes)]
+        return {"turns": (*self._turns("")[:-1], *last)}
+
+    def _turns(self, text: str) -> tuple[Turn, ...]:
+        task = self._template.task
+        turns = task.turns if isinstance(task, LlmTask) else ()
+        return (*turns[:-1], Turn(role="user", content=f"{turns[-1].content}\n\n{text}"))

@@ -1,0 +1,248 @@
+"""Spreads many inputs over the mesh under one budget, and gives their results in order."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from askmesh.allowance import Allowance, Spent
+from askmesh.client.handle import Handle
+from askmesh.client.inputs import Content
+from askmesh.client.lots import Entry, Lots
+from askmesh.client.ordering import is_worth_retrying, submit
+from askmesh.client.terms import Terms, budget_of
+from askmesh.errors import Invalid, UsageError
+from askmesh.limits import DEFAULT_FUEL, MIB
+from askmesh.protocol.batches import items_of
+from askmesh.protocol.jobs import cost_msat
+from askmesh.protocol.reports import Failure, Status
+from askmesh.protocol.results import Result
+from askmesh.trading.trader import Trader
+
+MAX_IN_FLIGHT = 256
+_UNREAD_RESULTS = 4096  # no more is bought while the caller leaves this many unread
+_HELD_BYTES = 64 * MIB  # past this, results that wait behind a straggler are read again later
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """Where a stored result is."""
+
+    job_id: str
+    position: int | None
+    extra_msat: int = 0
+
+
+class Spread:
+    def __init__(
+        self, trader: Trader, lots: Lots, terms: Terms, on_done: Callable[[Result], None] | None
+    ) -> None:
+        self._trader = trader
+        self._lots = lots
+        self._terms = terms
+        self._on_done = on_done
+        self._allowance = Allowance(budget_of(terms))
+        self._dearest_msat: int | None = None
+        self._queue: deque[Entry] = deque()
+        self._running: set[asyncio.Task[None]] = set()
+        self._done: dict[int, Result | _Place] = {}
+        self._held_bytes = 0
+        self._next = 0
+        self._last_read: tuple[str, list[Result]] = ("", [])
+        self._changed = asyncio.Event()
+        self.withdrawn: set[str] = set()
+
+    async def results(self, inputs: Iterable[Content]) -> AsyncGenerator[Result]:
+        fresh: Iterator[tuple[int, Content]] | None = enumerate(inputs)
+        try:
+            while fresh or self._queue or self._running or self._done:
+                self._changed.clear()
+                for task in [task for task in self._running if task.done()]:
+                    self._running.remove(task)
+                    task.result()
+                fresh = await self._launch(fresh)
+                if self._next not in self._done and self._running:
+                    await self._changed.wait()
+                while self._next in self._done:
+                    yield await self._take()
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _launch(
+        self, fresh: Iterator[tuple[int, Content]] | None
+    ) -> Iterator[tuple[int, Content]] | None:
+        """Fill the mesh's slots. Gives back the inputs, or None once they have run out."""
+        while len(self._running) < self._width():
+            if self._next in self._done and len(self._done) > _UNREAD_RESULTS:
+                break
+            while fresh and not self._lots.is_enough(self._queue):
+                if (numbered := next(fresh, None)) is None:
+                    fresh = None
+                else:
+                    await self._admit(*numbered)
+            if not self._queue:
+                break
+            task = asyncio.create_task(self._see_to(self._lots.take(self._queue)))
+            task.add_done_callback(lambda _: self._changed.set())
+            self._running.add(task)
+        return fresh
+
+    async def _admit(self, index: int, content: Content) -> None:
+        try:
+            entry = await self._lots.entry(index, content)
+        except UsageError as error:
+            self._fail(Entry(index, b""), "failed", Failure(code="input", message=error.message))
+            return
+        if (key := self._terms.get("key")) is not None:
+            entry.key = self._lots.key_of(key, entry)
+            query = "SELECT job, position FROM items WHERE key = ?"
+            row = self._trader.desk.store.db.execute(query, (entry.key,)).fetchone()
+            entry.earlier, entry.position = row or (None, None)
+        self._queue.append(entry)
+
+    async def _see_to(self, lot: list[Entry]) -> None:
+        if earlier := lot[0].earlier:
+            await self._reuse(lot, earlier)
+            return
+        began_at = self._trader.desk.clock.now()
+        try:
+            result = await self._allowance.spend(self._share_msat(lot), partial(self._buy, lot))
+        except Spent as error:
+            for entry in lot:
+                self._fail(entry, "unserved", Failure(code="out_of_budget", message=error.message))
+            return
+        if result.status == "completed":
+            self._dearest_msat = max(self._dearest_msat or 0, result.cost_msat)
+        results = [result] if len(lot) == 1 else _items(result)[: len(lot)]
+        self._lots.learn(results, self._trader.desk.clock.now() - began_at)
+        for entry, item in zip(lot, results, strict=False):
+            self._finish(entry, item, result.id)
+        if rest := lot[len(results) :]:
+            rest[0].extra_msat += 0 if results else result.cost_msat
+            self._retry(rest, result)
+
+    def _retry(self, rest: list[Entry], batch: Result) -> None:
+        """The item at which a batch stopped goes on alone, so that it holds up no other."""
+        if batch.error and (batch.status == "unserved" or batch.error.code == "invalid_module"):
+            for entry in rest:
+                self._fail(entry, batch.status, batch.error)
+        else:
+            rest[0].alone = True
+            self._queue.extendleft(reversed(rest))
+
+    async def _buy(self, lot: list[Entry], budget_msat: int) -> Result:
+        draft, fuel = await self._lots.draft(lot)
+        job_id, store = secrets.token_hex(16), self._trader.desk.store
+        for position, entry in enumerate(lot):
+            entry.position = position if len(lot) > 1 else None
+        if lot[0].key:  # saved first, so that a rerun finds even a job that was still running
+            rows = [(entry.key, job_id, entry.position) for entry in lot]
+            store.stage(lambda: store.db.executemany("REPLACE INTO items VALUES (?, ?, ?)", rows))
+        terms: Terms = {**self._terms, "budget_msat": budget_msat, "fuel": fuel, "key": None}
+        try:
+            return await (await submit(self._trader, draft, terms, job_id)).result()
+        except asyncio.CancelledError:
+            self._trader.buying.cancel(job_id)
+            self.withdrawn.add(job_id)
+            raise
+
+    async def _reuse(self, lot: list[Entry], job_id: str) -> None:
+        purchase = self._trader.buying.find(job_id)
+        results = await self._read(job_id, is_batch=lot[0].position is not None) if purchase else []
+        missing = []
+        for entry in lot:
+            found = results[entry.position or 0 :][:1]
+            fuel = self._terms.get("fuel") or DEFAULT_FUEL[self._lots.executor]
+            if found and not is_worth_retrying(found[0].error, more_fuel=fuel > found[0].fuel_used):
+                self._finish(entry, found[0], job_id)
+            else:
+                entry.earlier = None
+                missing.append(entry)
+        self._queue.extendleft(reversed(missing))
+
+    async def _read(self, job_id: str, *, is_batch: bool) -> list[Result]:
+        if self._last_read[0] != job_id:
+            result = await Handle(self._trader.buying, job_id, self._lots.value_type).result()
+            self._last_read = job_id, _items(result) if is_batch else [result]
+        return self._last_read[1]
+
+    def _finish(self, entry: Entry, result: Result, job_id: str) -> None:
+        result = _with_extra(result, entry.extra_msat)
+        if self._held_bytes + _size(result) > _HELD_BYTES and entry.index != self._next:
+            self._done[entry.index] = _Place(job_id, entry.position, entry.extra_msat)
+            self._announce(result)
+        else:
+            self._hold(entry, result)
+
+    def _fail(self, entry: Entry, status: Status, error: Failure) -> None:
+        self._hold(
+            entry, Result("", self._lots.executor, status, error=error, cost_msat=entry.extra_msat)
+        )
+
+    def _hold(self, entry: Entry, result: Result) -> None:
+        self._done[entry.index] = result
+        self._held_bytes += _size(result)
+        self._announce(result)
+
+    def _announce(self, result: Result) -> None:
+        if self._on_done:
+            self._on_done(result)
+
+    async def _take(self) -> Result:
+        found = self._done.pop(self._next)
+        self._next += 1
+        if isinstance(found, Result):
+            self._held_bytes -= _size(found)
+            return found
+        results = await self._read(found.job_id, is_batch=found.position is not None)
+        return _with_extra(results[found.position or 0], found.extra_msat)
+
+    def _share_msat(self, lot: list[Entry]) -> int:
+        """No job gets the whole budget, so that one runaway cannot starve the rest."""
+        total = self._allowance.total_msat
+        if self._dearest_msat is None:
+            is_only = len(self._running) == 1 and not self._queue
+            share = total if is_only else total // 2
+        else:
+            share = max(4 * self._dearest_msat, total // (2 * self._slots()))
+        return max(1, min(share, self._most_msat(len(lot))))
+
+    def _most_msat(self, count: int) -> int:
+        """What a lot can cost at all. Children, and a mint's fees, have no such bound."""
+        executor = self._lots.executor
+        if not self._lots.is_leaf or self._terms.get("pay") == "cashu":
+            return self._allowance.total_msat
+        listings = self._trader.sellers.directory.listings.values()
+        rate = max((listing.offer.rates.get(executor, 0) for listing in listings), default=0)
+        runs = 1 if self._terms.get("verify", "none") == "none" else 2
+        return runs * cost_msat(self._lots.fuel(count), rate) or self._allowance.total_msat
+
+    def _width(self) -> int:
+        """Until one job has shown what jobs cost, only two share a budget that may be tight."""
+        slots = self._slots()
+        is_tight = slots * self._most_msat(1) > self._allowance.total_msat
+        return min(slots, 2) if is_tight and self._dearest_msat is None else slots
+
+    def _slots(self) -> int:
+        directory, stamp = self._trader.sellers.directory, self._trader.desk.clock.stamp()
+        slots = directory.slots(self._lots.order, stamp)
+        return min(max(slots, 2), MAX_IN_FLIGHT)
+
+
+def _items(batch: Result) -> list[Result]:
+    with suppress(Invalid):
+        return items_of(batch) if batch.status == "completed" else []
+    return []
+
+
+def _with_extra(result: Result, msat: int) -> Result:
+    return replace(result, cost_msat=result.cost_msat + msat) if msat else result
+
+
+def _size(result: Result) -> int:
+    return 1024 + len(result.output) + len(result.stderr) + sum(map(len, result.files.values()))

@@ -1,0 +1,81 @@
+"""Runs a WASM job on the buyer's own machine, to settle a dispute or to replay a bundle."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from askmesh.errors import AskmeshError, Invalid
+from askmesh.ports import Run, Source
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.bundles import Contents
+from askmesh.protocol.results import Result
+from askmesh.protocol.wasm import WasmTask
+from askmesh.settings.wasm import WasmSettings
+
+
+class Referee:
+    """A sandbox that is loaded only if it is used, which for a client is rare."""
+
+    def __init__(self, settings: WasmSettings) -> None:
+        self._settings = settings
+
+    async def run(
+        self,
+        task: WasmTask,
+        blobs: Source,
+        fuel: int,
+        off_the_clock: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> Run:
+        from askmesh.executors.wasm.pool import Pool
+
+        async with Pool(self._settings, workers=1) as pool:
+            return await pool.run(task, blobs, fuel, off_the_clock)
+
+
+async def replay(contents: Contents) -> list[str]:
+    """Run the bundle's WASM jobs again. Gives the ids of those that were confirmed."""
+    results = [
+        one for one in contents.result.walk() if one.executor == "wasm" and one.is_repeatable
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        source = _Bundled(contents, Path(folder))
+        for result in results:
+            await _replay(contents, source, result)
+    return [result.id for result in results]
+
+
+async def _replay(contents: Contents, source: Source, result: Result) -> None:
+    name, task = f"job {result.id[:8]}", contents.tasks.get(result.id)
+    if task is None:
+        raise AskmeshError(f"{name} cannot be replayed: the bundle lacks its task")
+    referee = Referee(WasmSettings(max_memory_mib=4096))
+    # An honest run needs no more than it billed, which bounds the replay of a dishonest one.
+    fuel = min(contents.deals[result.id].job.fuel_max, 2 * result.fuel_used + 10**9)
+    here = (await referee.run(task, source, fuel)).as_result()
+    if here.error and not here.is_repeatable:
+        raise AskmeshError(f"{name} cannot be replayed here: {here.error.message}")
+    if not here.agrees(result, is_batch=task.item_fuel is not None):
+        if here.profile != result.profile:
+            raise AskmeshError(f"{name} ran under {result.profile}, and this is {here.profile}")
+        raise Invalid(
+            f"{name}: its replay gives {here.output_sha256[:12]} on {here.fuel_used:,} fuel, "
+            f"not {result.output_sha256[:12]} on {result.fuel_used:,}"
+        )
+
+
+class _Bundled:
+    def __init__(self, contents: Contents, folder: Path) -> None:
+        self._bodies = contents.bodies
+        self._folder = folder
+
+    async def get(self, body: Body) -> bytes | Path:
+        if body.data is not None:
+            return body.data
+        if body.sha256 not in self._bodies:
+            raise AskmeshError(
+                f"the bundle lacks the body {body.sha256[:12]}, which a replay needs"
+            )
+        path = self._folder / body.sha256
+        path.write_bytes(self._bodies[body.sha256])
+        return path
