@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from askmesh.cli import asks, blobs, demo, doctor, gateway, jobs, mesh, receipts, serving
+from askmesh.cli import asks, blobs, demo, doctor, gateway, jobs, mesh, receipts, serving, wallet
 from askmesh.cli.terminal import say, show
 from askmesh.errors import AskmeshError, UsageError
 
@@ -24,6 +24,7 @@ app.add_typer(serving.app)
 app.add_typer(doctor.app)
 app.add_typer(gateway.app)
 app.add_typer(blobs.app, name="blob")
+app.add_typer(wallet.app, name="wallet")
 
 
 def _show_version(wanted: bool) -> None:

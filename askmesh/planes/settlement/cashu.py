@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 from askmesh.errors import AskmeshError, Invalid
-from askmesh.limits import DAY_S
 from askmesh.planes.settlement.claims import Claims
 from askmesh.planes.settlement.ecash import MSAT_PER_SAT, sat_for
 from askmesh.planes.settlement.holds import Holds
@@ -20,6 +19,7 @@ from askmesh.protocol.keys import Keys
 from askmesh.settings.payments import PaymentSettings
 
 TEND_EVERY_S = 30.0
+_TIDY_EVERY_S = 3600
 _FIRST_LOOK_S = 0.02
 _LONGEST_LOOK_S = 15.0
 
@@ -70,15 +70,16 @@ class Cashu:
 
     async def tend(self) -> None:
         """Runs until it is cancelled."""
-        forget_at = time.monotonic() + TEND_EVERY_S
+        tidy_at = time.monotonic() + TEND_EVERY_S
         while True:
             pause_s = TEND_EVERY_S
             try:
-                troubles = await self.catch_up()
+                is_tidying = time.monotonic() >= tidy_at
+                troubles = await self.catch_up(check_sent=is_tidying)
                 self._report()
-                if time.monotonic() >= forget_at:
+                if is_tidying:
                     forget_history(self._wallet.db)
-                    forget_at += DAY_S
+                    tidy_at += _TIDY_EVERY_S
                 waits = [one.terms.locktime + 1 - self._clock.stamp() for one in self._holds.open()]
                 pause_s = min([pause_s, *(wait_s for wait_s in waits if wait_s > 0)])
             except AskmeshError as error:
@@ -87,9 +88,9 @@ class Cashu:
                 log.warning("the wallet has unfinished business: %s", message)
             await asyncio.sleep(pause_s)
 
-    async def catch_up(self) -> list[AskmeshError]:
+    async def catch_up(self, *, check_sent: bool = False) -> list[AskmeshError]:
         """Do all that can be done now. Returns what stood in the way."""
-        troubles = await self._wallet.catch_up()
+        troubles = await self._wallet.catch_up(check_sent=check_sent)
         for mint in self._wallet.mints():
             try:
                 for trade in await self._holds.ripe(mint):

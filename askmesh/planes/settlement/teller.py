@@ -91,7 +91,7 @@ class Teller:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """Everything else here must be called within a turn."""
+        """`perform`, `resume` and `search` must be called within a turn."""
         async with self._queue:
             with self._lock_file.open("a") as file:
                 await self._lock(file)

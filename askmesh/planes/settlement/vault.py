@@ -61,7 +61,7 @@ class MintBalance:
 
 
 class Vault:
-    """One mint's part of the wallet. Only the holder of that mint's turn may write."""
+    """One mint's part of the wallet."""
 
     def __init__(self, db: sqlite3.Connection, mint: str) -> None:
         self._db = db

@@ -1,6 +1,5 @@
 """A Cashu wallet. It speaks only to mints that its user chose."""
 
-import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,19 +37,18 @@ class Balance:
 
 
 class Wallet:
-    db: sqlite3.Connection
-    _http: aiohttp.ClientSession
+    """Open once it is made, within a running loop. Leaving `async with` closes it."""
 
     def __init__(self, database: Path, keys: Keys, settings: PaymentSettings) -> None:
         self._database = database
         self._keys = keys
         self._settings = settings
         self._accounts: dict[str, Account] = {}
-
-    async def __aenter__(self) -> Self:
-        self.db = connect(self._database, synced=True)
+        self.db = connect(database, synced=True)
         self.db.execute("PRAGMA foreign_keys = ON")
         self._http = aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
+
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -131,12 +129,14 @@ class Wallet:
                 await account.teller.drop_spent(account.vault.spendable())
         return gained_sat * MSAT_PER_SAT
 
-    async def catch_up(self) -> list[AskmeshError]:
+    async def catch_up(self, *, check_sent: bool = False) -> list[AskmeshError]:
         """Finish whatever waits at each mint. Returns what stood in the way."""
         troubles = []
         for account in map(self._open, self.mints()):
             try:
                 await account.catch_up()
+                if check_sent:
+                    await account.teller.drop_spent(account.vault.sent())
             except AskmeshError as error:
                 troubles.append(error)
         return troubles

@@ -1,0 +1,231 @@
+"""`wallet`: ecash, and the tabs with other members."""
+
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from askmesh.cli.options import parse_msat
+from askmesh.cli.terminal import AsJson, command, say, show, show_json, show_table
+from askmesh.client.inputs import readable
+from askmesh.errors import UsageError
+from askmesh.home import Home
+from askmesh.limits import MAX_MSAT, MIB
+from askmesh.planes.clock import SystemClock
+from askmesh.session import open_members
+from askmesh.trading import ledger
+
+if TYPE_CHECKING:
+    from askmesh.planes.settlement.wallet import Balance, Wallet
+
+app = typer.Typer(help="Ecash, and the tabs with other members.", no_args_is_help=True)
+
+_FEE_SHARE = 0.02
+_LEAST_FEE_SAT = 10
+
+
+def _parse_sat(text: str) -> int:
+    sat, rest = divmod(parse_msat(text), 1000)
+    if rest or not 0 < sat <= MAX_MSAT // 1000:
+        raise typer.BadParameter("give whole sats, such as 100sat; a bare number is in msat")
+    return sat
+
+
+Amount = Annotated[
+    int, typer.Argument(parser=_parse_sat, metavar="AMOUNT", help="Such as 100sat, or in msat.")
+]
+FromMint = Annotated[
+    str | None, typer.Option(metavar="URL", help="The mint.", show_default="the one with the most")
+]
+NewMint = Annotated[
+    str | None, typer.Option(metavar="URL", help="A mint to trust with your money from now on.")
+]
+
+
+@app.command()
+@command
+async def balance(as_json: AsJson = False) -> None:
+    """Finish what was cut short, then show ecash, holds and tabs."""
+    from askmesh.planes.settlement.cashu import Cashu
+
+    home = Home()
+    async with _wallet(home) as wallet:
+        cashu = Cashu(wallet, home.keys, home.read_settings().payments, SystemClock())
+        for trouble in await cashu.catch_up(check_sent=True):
+            say(f"warning: {trouble.message}")
+        money = wallet.balance()
+        tabs = [one for one in ledger.accounts(wallet.db) if one.pay == "tab"]
+    if as_json:
+        totals = {"ecash_msat": money.ecash_msat, "held_msat": money.held_msat}
+        show_json(totals | {"mints": [*map(asdict, money.mints)], "tabs": [*map(asdict, tabs)]})
+        return
+    _show_ecash(money)
+    if tabs:
+        async with open_members(home, home.read_settings()) as members:
+            names = members.roster.members
+        rows = (
+            (names.get(one.peer, one.peer[:12]), one.spent_msat, one.earned_msat) for one in tabs
+        )
+        show("")
+        show_table(("TAB WITH", "SPENT MSAT", "EARNED MSAT"), rows)
+
+
+@app.command()
+@command
+async def deposit(amount: Amount, mint: NewMint = None, as_json: AsJson = False) -> None:
+    """Show a Lightning invoice, and wait for its payment to become ecash."""
+    async with _wallet(Home(), create=True) as wallet:
+        account = await wallet.choose(mint) if mint else wallet.account()
+        awaited = await account.deposits.request(amount)
+        say(f"Pay this invoice for {amount:,} sat. If you stop waiting, it still counts.")
+        (say if as_json else show)(awaited.invoice)
+        await account.deposits.wait(awaited)
+        _report(wallet, "deposited", amount * 1000, as_json)
+    say("Next: askmesh wallet backup")
+
+
+@app.command()
+@command
+async def send(amount: Amount, mint: FromMint = None, as_json: AsJson = False) -> None:
+    """Print a token. Whoever has it can spend it."""
+    async with _wallet(Home()) as wallet:
+        before_msat = wallet.balance().ecash_msat
+        token = await wallet.send(amount * 1000, mint)
+        show_json({"token": token, "amount_msat": amount * 1000}) if as_json else show(token)
+        after_msat = wallet.balance().ecash_msat
+    say(f"The wallet went from {before_msat // 1000:,} to {after_msat // 1000:,} sat.")
+    say("Until the token is redeemed, `askmesh wallet reclaim` takes it back.")
+
+
+@app.command()
+@command
+async def receive(
+    token: Annotated[list[str] | None, typer.Argument(show_default="standard input")] = None,
+    mint: NewMint = None,
+    as_json: AsJson = False,
+) -> None:
+    """Redeem a token from a mint that you have chosen."""
+    text = "".join(token) if token and token != ["-"] else _read_secret("Token")
+    async with _wallet(Home(), create=True) as wallet:
+        if mint:
+            await wallet.choose(mint)
+        _report(wallet, "received", await wallet.receive(text), as_json)
+
+
+@app.command()
+@command
+async def reclaim(as_json: AsJson = False) -> None:
+    """Take back every sent token that nobody has redeemed."""
+    async with _wallet(Home()) as wallet:
+        accounts = [wallet.account(one.mint) for one in wallet.balance().mints if one.sent_sat]
+        gained_sat = sum([await account.reclaim() for account in accounts])
+        _report(wallet, "reclaimed", gained_sat * 1000, as_json)
+
+
+@app.command()
+@command
+async def withdraw(
+    invoice: str,
+    mint: FromMint = None,
+    max_fee: Annotated[
+        int | None,
+        typer.Option(
+            parser=_parse_sat,
+            metavar="AMOUNT",
+            help="The most for Lightning's fee.",
+            show_default="2%, or 10sat",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Pay a Lightning invoice."""
+    found = re.search(r"\bln[a-z]+[0-9][0-9a-z]{50,8000}", "".join(invoice.lower().split()))
+    if found is None or found[0].startswith("lnurl"):
+        raise UsageError("that is not a Lightning invoice", "Give one that starts with `lnbc`.")
+    async with _wallet(Home()) as wallet:
+        account = wallet.account(mint)
+        quote = await account.mint.quote_melt(found[0])
+        if quote.fee_reserve > (max_fee or max(_LEAST_FEE_SAT, quote.amount * _FEE_SHARE + 1)):
+            raise UsageError(
+                f"the mint may charge {quote.fee_reserve:,} sat to pay {quote.amount:,} sat",
+                f"To allow that, add --max-fee {quote.fee_reserve}sat.",
+            )
+        _report(wallet, "spent", await account.withdraw(quote) * 1000, as_json)
+
+
+@app.command()
+@command
+async def backup(as_json: AsJson = False) -> None:
+    """Print the phrase that restores this wallet. Whoever has it can spend the ecash."""
+    async with _wallet(Home()) as wallet:
+        phrase, mints = wallet.phrase(), wallet.mints()
+    show_json({"phrase": phrase, "mints": mints}) if as_json else show(phrase)
+    say(
+        f"Keep the words secret, with the addresses of your mints: {', '.join(mints) or 'none yet'}"
+    )
+
+
+@app.command()
+@command
+async def restore(
+    file: Annotated[
+        Path | None, typer.Argument(help="A file with the phrase.", show_default="ask")
+    ] = None,
+    mint: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A mint to search. Repeatable.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the ecash of a backup phrase."""
+    from askmesh.planes.settlement.seed import read_phrase
+
+    if file and " " in str(file) and not file.exists():
+        raise UsageError("the argument is a file", "Leave it out, and type the phrase when asked.")
+    if file and file != Path("-"):
+        with readable():
+            phrase = read_phrase(file.read_text("utf-8-sig", "replace"))
+    else:
+        phrase = read_phrase(_read_secret("Phrase"))
+    async with _wallet(Home(), create=True) as wallet:
+        for url in mint or ():
+            await wallet.choose(url)
+        if not wallet.mints():
+            raise UsageError("a phrase does not say where its ecash is", "Add --mint URL.")
+        _report(wallet, "restored", await wallet.restore(phrase), as_json)
+        if wallet.phrase() != phrase:
+            say("This wallet has its own phrase, which now covers that ecash too.")
+            say("Next: askmesh wallet backup")
+
+
+def _wallet(home: Home, *, create: bool = False) -> "Wallet":
+    from askmesh.planes.settlement.wallet import Wallet
+
+    keys = home.create() if create else home.keys
+    return Wallet(home.database, keys, home.read_settings().payments)
+
+
+def _read_secret(name: str) -> str:
+    if sys.stdin.isatty():
+        return str(typer.prompt(name, hide_input=True, err=True))
+    return sys.stdin.buffer.read(2 * MIB).decode("utf-8-sig", "replace")
+
+
+def _report(wallet: "Wallet", verb: str, msat: int, as_json: bool) -> None:
+    ecash_msat = wallet.balance().ecash_msat
+    if as_json:
+        show_json({f"{verb}_msat": msat, "ecash_msat": ecash_msat})
+    say(f"{verb.capitalize()} {msat // 1000:,} sat. The wallet has {ecash_msat // 1000:,} sat.")
+
+
+def _show_ecash(money: "Balance") -> None:
+    if not money.mints:
+        show("No ecash. `askmesh wallet deposit AMOUNT --mint URL` buys some.")
+        return
+    rows = (
+        (one.mint, one.spendable_sat, one.held_sat, one.moving_sat, one.sent_sat)
+        for one in money.mints
+    )
+    show_table(("MINT", "SAT", "HELD", "IN TRANSIT", "SENT"), rows)
