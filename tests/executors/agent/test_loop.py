@@ -109,11 +109,14 @@ async def test_an_unknown_tool_and_a_wrong_argument_say_what_there_is(agent, ser
     assert "calc takes expression" in wrong
 
 
-async def test_an_answer_that_breaks_the_schema_is_repaired_under_it(agent, server):
-    server.script = ["She is 36.", '```json\n{"age": 36}\n```']
+@pytest.mark.parametrize(
+    ("first", "told"), [("She is 36.", "not JSON"), (Say("She is, she is", cut=True), "cut off")]
+)
+async def test_an_answer_that_breaks_the_schema_is_repaired_under_it(agent, server, first, told):
+    server.script = [first, '```json\n{"age": 36}\n```']
     job = await agent.run(output_schema=PERSON)
     assert job.answer == '{"age": 36}'
-    assert "not JSON" in server.requests[1].prompt
+    assert told in server.requests[1].prompt
     assert server.requests[1].body["response_format"]["json_schema"]["schema"] == PERSON
 
 
