@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, get_args
+from typing import get_args
 
 from pydantic import JsonValue
 
@@ -11,7 +11,7 @@ from askmesh.errors import AskmeshError, JobFailed
 from askmesh.executors.agent.oversight import judge, policy
 from askmesh.executors.agent.oversight.actions import Action
 from askmesh.executors.agent.oversight.detectors import Detectors
-from askmesh.executors.models.base import Model
+from askmesh.executors.models.registry import Models
 from askmesh.ports import JobContext
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.progress import RunEvent
@@ -22,10 +22,6 @@ from askmesh.settings.oversight import Mode, OversightSettings
 __all__ = ["Action", "Clearance", "Halted", "Overseer"]
 
 _SPENT = ("out_of_fuel", "out_of_budget")
-
-
-class _Models(Protocol):
-    def pick(self, name: str, /) -> Model: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +39,7 @@ class Halted(JobFailed):
 
 class Overseer:
     def __init__(
-        self, settings: OversightSettings, models: _Models, context: JobContext, task: AgentTask
+        self, settings: OversightSettings, models: Models, context: JobContext, task: AgentTask
     ) -> None:
         self._settings, self._models, self._context, self._task = settings, models, context, task
         modes: tuple[Mode, Mode] = (task.on_flag or "cautious", settings.floor)
@@ -67,7 +63,7 @@ class Overseer:
     def observe(self, action: Action, observation: str, failed: bool) -> None:
         if self._detectors is None:
             return
-        self._detectors.observe(action, observation, failed)
+        self._detectors.observe(action, observation)
         if self._settings.judge:
             self._exhibits.append(judge.exhibit(action, observation))
 
@@ -103,8 +99,9 @@ class Overseer:
             )
             self._context.audit("flag", {"step": step, "tool": tool, **flag.model_dump()})
         if denial is not None:
-            detail = {"step": step, "tool": tool, "input": action.input, "reason": denial}
-            self._context.audit("denial", detail)
+            self._context.audit(
+                "denial", {"step": step, "tool": tool, "input": action.input, "reason": denial}
+            )
 
     def _must_wait(self, action: Action, flags: Sequence[Flag]) -> bool:
         if action.risk == "destructive":
@@ -124,9 +121,6 @@ class Overseer:
             operator_only=action.risk == "destructive",
             task=self._task.task,
         )
-        who = "the node's operator" if question.operator_only else "a person"
-        text = f"waiting for {who} to approve {action.tool}; see `askmesh approvals`"
-        self._context.emit(RunEvent(type="note", step=action.step, tool=action.tool, text=text))
         try:
             await self._context.ask(question)
         except JobFailed as error:
