@@ -29,6 +29,8 @@ MAX_SETUP_S = 900  # how long a seller may stop a job's clock for one-time work
 CLOCK_SKEW_S = 300
 RECEIPT_LIFE_S = 30 * DAY_S
 
+STEP_FUEL = 500  # an agent's step, or an `llm` job, before its tokens
+
 DEFAULT_BUDGET_MSAT = 1_000_000
 DEFAULT_FUEL = {"wasm": 10**12, "agent": 10**6, "llm": 10**6}
 DEFAULT_TIMEOUT_S = 600

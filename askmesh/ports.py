@@ -68,12 +68,12 @@ class Relay(Protocol):
         """The stored events that match. Raises `Unavailable` if no relay answers."""
 
 
-class Source(Protocol):
+class Bodies(Protocol):
     async def get(self, body: Body) -> Data:
         """The checked bytes: themselves if inline, and otherwise a file."""
 
 
-class Blobs(Source, Protocol):
+class Blobs(Bodies, Protocol):
     """All of a mesh's blob servers, as one, behind a local cache."""
 
     async def put(self, data: Data) -> Body:
@@ -269,7 +269,9 @@ class Sandbox(Protocol):
     async def run(
         self,
         task: WasmTask,
-        blobs: Source,
+        blobs: Bodies,
         fuel: int,
         off_the_clock: Callable[[str], AbstractContextManager[object]] = nullcontext,
-    ) -> Run: ...
+        on_fuel: Callable[[int], None] | None = None,
+    ) -> Run:
+        """Cancelling kills the program, so `on_fuel` hears its total as that grows."""

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from askmesh.errors import AskmeshError, Invalid
-from askmesh.ports import Run, Source
+from askmesh.ports import Bodies, Run
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.bundles import Contents
 from askmesh.protocol.results import Result
@@ -23,14 +23,15 @@ class Referee:
     async def run(
         self,
         task: WasmTask,
-        blobs: Source,
+        blobs: Bodies,
         fuel: int,
         off_the_clock: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        on_fuel: Callable[[int], None] | None = None,
     ) -> Run:
         from askmesh.executors.wasm.pool import Pool
 
         async with Pool(self._settings, workers=1) as pool:
-            return await pool.run(task, blobs, fuel, off_the_clock)
+            return await pool.run(task, blobs, fuel, off_the_clock, on_fuel)
 
 
 async def replay(contents: Contents) -> list[str]:
@@ -45,13 +46,12 @@ async def replay(contents: Contents) -> list[str]:
     return [result.id for result in results]
 
 
-async def _replay(contents: Contents, source: Source, result: Result) -> None:
+async def _replay(contents: Contents, source: Bodies, result: Result) -> None:
     name, task = f"job {result.id[:8]}", contents.tasks.get(result.id)
     if task is None:
         raise AskmeshError(f"{name} cannot be replayed: the bundle lacks its task")
     referee = Referee(WasmSettings(max_memory_mib=4096))
-    # An honest run needs no more than it billed, which bounds the replay of a dishonest one.
-    fuel = min(contents.deals[result.id].job.fuel_max, 2 * result.fuel_used + 10**9)
+    fuel = contents.deals[result.id].job.fuel_max
     here = (await referee.run(task, source, fuel)).as_result()
     if here.error and not here.is_repeatable:
         raise AskmeshError(f"{name} cannot be replayed here: {here.error.message}")

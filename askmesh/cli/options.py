@@ -38,7 +38,8 @@ def _amount(text: str, units: Mapping[str, int], example: str) -> Decimal:
 
 def _whole(text: str, units: Mapping[str, int], example: str) -> int:
     amount = _amount(text, units, example)
-    if amount != int(amount):
+    # In much of the world 1.000 is a thousand.
+    if amount != int(amount) or re.fullmatch(r"\s*[1-9][0-9]{0,2}\.000\s*[a-zA-Z]*\s*", str(text)):
         raise typer.BadParameter(f"{text!r} is not a whole amount, such as {example}")
     return int(amount)
 

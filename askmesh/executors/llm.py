@@ -5,12 +5,11 @@ from typing import Literal
 from askmesh.errors import Invalid, JobFailed
 from askmesh.executors.models.base import Request
 from askmesh.executors.models.registry import Models
+from askmesh.limits import STEP_FUEL
 from askmesh.ports import JobContext
 from askmesh.protocol.chat import LlmTask, Reply
 from askmesh.protocol.contracts import Contract
-from askmesh.protocol.progress import MAX_EVENT_CHARS, RunEvent
-
-STEP_FUEL = 500
+from askmesh.protocol.progress import text_events
 
 
 class LlmExecutor:
@@ -35,8 +34,8 @@ class LlmExecutor:
         def on_text(kind: Literal["output", "reasoning"], text: str) -> None:
             if kind == "output":
                 streamed.append(text)
-            for start in range(0, len(text), MAX_EVENT_CHARS):
-                context.emit(RunEvent(type=kind, text=text[start : start + MAX_EVENT_CHARS]))
+            for event in text_events(kind, text):
+                context.emit(event)
 
         context.meter.charge(STEP_FUEL)
         try:

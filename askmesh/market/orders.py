@@ -56,7 +56,8 @@ def needs_of(task: Task) -> Needs:
     if isinstance(task, WasmTask):
         return Needs(runtime=task.runtime, memory_bytes=task.memory_bytes)
     if isinstance(task, AgentTask):
-        return Needs(task.needs_model, task.model if task.needs_model else None, task.profile)
+        model = task.model if task.needs_model else None
+        return Needs(task.needs_model, model, task.profile, task.needs_runtime)
     return Needs(any_model=True, model=task.model)
 
 

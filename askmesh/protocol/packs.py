@@ -55,6 +55,8 @@ def unpack_files(data: bytes | memoryview) -> dict[str, memoryview]:
             if path in files:
                 raise Invalid(f"{path!r} is both a file and a folder")
             folders.add(path)
+        if len(folders) > MAX_FILES:
+            raise Invalid(f"the files lie in more than {MAX_FILES} folders")
     return files
 
 

@@ -54,6 +54,13 @@ class RunEvent(Wire):
     usage: Usage | None = None
 
 
+def text_events(
+    kind: Literal["output", "reasoning"], text: str, step: int | None = None
+) -> list[RunEvent]:
+    starts = range(0, len(text), MAX_EVENT_CHARS)
+    return [RunEvent(type=kind, text=text[at : at + MAX_EVENT_CHARS], step=step) for at in starts]
+
+
 def branch_of(result: Result, parent: str) -> Branch:
     return Branch(
         id=result.id,

@@ -8,10 +8,11 @@ from askmesh.executors.agent.history import History, estimate_tokens
 from askmesh.executors.agent.profiles import Profile
 from askmesh.executors.agent.prompt import preamble, tool_specs
 from askmesh.executors.agent.scope import Scope
-from askmesh.executors.agent.steps import STEP_FUEL, Call, Decision, Done
+from askmesh.executors.agent.steps import Call, Decision, Done
 from askmesh.executors.models.base import Model, Request
+from askmesh.limits import STEP_FUEL
 from askmesh.protocol.chat import Reply, ToolCall, Turn
-from askmesh.protocol.progress import MAX_EVENT_CHARS, RunEvent
+from askmesh.protocol.progress import text_events
 from askmesh.protocol.references import from_text
 
 MAX_BROKEN_REPLIES = 3
@@ -41,6 +42,7 @@ class ModelPilot:
             [*self._preamble, *self._history.turns],
             tools=() if self._answer_only else self._specs,
             output_schema=self._scope.task.output_schema if self._answer_only else None,
+            explain_schema=False,  # the task states it
             max_tokens=self._settings.max_tokens,
             temperature=self._settings.temperature,
         )
@@ -49,7 +51,7 @@ class ModelPilot:
             f"step {step}", self._model, request, extra_fuel=STEP_FUEL, on_text=on_text
         )
         calls = _calls(said.reply)
-        self._turn = _mended(said.reply.turn, calls)
+        self._turn = said.reply.turn
         self._problem = calls[0].problem if all(call.problem for call in calls) else None
         return Decision(calls, said.fuel)
 
@@ -78,9 +80,8 @@ class ModelPilot:
         return True
 
     def _stream(self, step: int, kind: Literal["output", "reasoning"], text: str) -> None:
-        for at in range(0, len(text), MAX_EVENT_CHARS):
-            part = text[at : at + MAX_EVENT_CHARS]
-            self._scope.context.emit(RunEvent(type=kind, text=part, step=step))
+        for event in text_events(kind, text, step):
+            self._scope.context.emit(event)
 
 
 def _calls(reply: Reply) -> list[Call]:
@@ -105,14 +106,3 @@ def _call(written: ToolCall, thought: str, problem: str | None) -> Call:
         )
         return Call(written.name, {}, thought, problem)
     return Call(written.name, arguments, thought, problem)
-
-
-def _mended(turn: Turn, calls: list[Call]) -> Turn:
-    """Servers refuse a history in which a call's arguments are not JSON."""
-    if not turn.calls or all(call.input for call in calls):
-        return turn
-    mended = tuple(
-        written if call.input else written.model_copy(update={"arguments": "{}"})
-        for written, call in zip(turn.calls, calls, strict=True)
-    )
-    return turn.model_copy(update={"calls": mended})

@@ -6,8 +6,8 @@ from pydantic import JsonValue
 
 from askmesh.errors import JobFailed
 from askmesh.executors.agent.scope import Scope
-from askmesh.executors.agent.steps import STEP_FUEL, Call, Decision, Done
-from askmesh.limits import MAX_TEXT_CHARS
+from askmesh.executors.agent.steps import Call, Decision, Done
+from askmesh.limits import MAX_TEXT_CHARS, STEP_FUEL
 from askmesh.protocol.agent import Parallel, PlannedCall, PlanStep, ToolUse, calls_of
 from askmesh.protocol.references import as_text, fill, from_text
 from askmesh.protocol.wire import Wire

@@ -7,8 +7,6 @@ from askmesh.protocol.chat import JsonObject
 from askmesh.protocol.reports import Step
 from askmesh.protocol.wire import Wire
 
-STEP_FUEL = 500
-
 
 @dataclass(frozen=True, slots=True)
 class Call:

@@ -1,13 +1,12 @@
 """The executor of WASM jobs: runs a task in the sandbox, on the job's fuel."""
 
 from askmesh.errors import JobFailed
-from askmesh.executors.wasm.pool import Pool
-from askmesh.ports import JobContext
+from askmesh.ports import JobContext, Sandbox
 from askmesh.protocol.wasm import WasmTask
 
 
 class WasmExecutor:
-    def __init__(self, sandbox: Pool) -> None:
+    def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
 
     async def run(self, task: WasmTask, context: JobContext) -> None:

@@ -15,7 +15,7 @@ from askmesh.executors.wasm.messages import NOT_COMPILED, Order, Report, Source
 from askmesh.executors.wasm.profile import MAX_DISK_BYTES, profile
 from askmesh.executors.wasm.runtimes import Runtime
 from askmesh.limits import MAX_OUTPUT_BYTES, MIB
-from askmesh.ports import Blobs, Outcome, Run
+from askmesh.ports import Bodies, Outcome, Run
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.wasm import WasmTask
@@ -52,12 +52,11 @@ class Pool:
     async def run(
         self,
         task: WasmTask,
-        blobs: Blobs,
+        blobs: Bodies,
         fuel: int,
         off_the_clock: Callable[[str], AbstractContextManager[object]] = nullcontext,
         on_fuel: Callable[[int], None] | None = None,
     ) -> Run:
-        """Run a job. Cancelling kills its worker, so `on_fuel` hears the total as it grows."""
         try:
             runtime = self._admit(task)
             program = await _source(blobs, task.program)
@@ -94,7 +93,7 @@ class Pool:
         return self._runtimes[task.runtime] if task.runtime else None
 
     async def _order(
-        self, task: WasmTask, runtime: Runtime | None, program: Source, blobs: Blobs, fuel: int
+        self, task: WasmTask, runtime: Runtime | None, program: Source, blobs: Bodies, fuel: int
     ) -> Order:
         return Order(
             compiled=self._builder.path(runtime.module_sha256 if runtime else task.program.sha256),
@@ -146,7 +145,7 @@ def _needs_compiling(report: Report) -> bool:
     return report.error is not None and report.error[0] == NOT_COMPILED
 
 
-async def _source(blobs: Blobs, body: Body | None) -> Source:
+async def _source(blobs: Bodies, body: Body | None) -> Source:
     """A program is fetched even if it is compiled already: its hash alone must not run it."""
     if body is None:
         return b""

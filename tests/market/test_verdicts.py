@@ -1,0 +1,44 @@
+from askmesh.market.verdicts import judge
+from askmesh.protocol.reports import Failure
+from askmesh.protocol.results import Result
+
+
+def run(seller, output=b"right", code=None, **more):
+    error = code and Failure(code=code, message="")
+    return Result(
+        seller, "wasm", "failed" if code else "completed", seller, 0, error, output, **more
+    )
+
+
+def verdict(*runs, local=None, is_batch=False):
+    finding = judge(runs, local, is_batch=is_batch)
+    return finding.stands and finding.stands.seller, [liar.seller for liar in finding.liars]
+
+
+def test_two_runs_that_differ_blame_nobody():
+    assert verdict(run("a"), run("b", b"wrong")) == (None, [])
+
+
+def test_one_seller_cannot_confirm_itself():
+    assert verdict(run("a"), run("a")) == (None, [])
+
+
+def test_overbilling_is_a_lie_too():
+    assert verdict(run("a", fuel_used=9), run("b"), run("c")) == ("b", ["a"])
+
+
+def test_an_ending_that_depends_on_the_machine_is_no_lie():
+    for odd in (
+        run("a", b"", "timeout"),
+        run("a", b"", "stack_overflow"),
+        run("a", b"?", profile="new"),
+    ):
+        assert verdict(odd, run("b"), run("c")) == ("b", [])
+
+
+def test_the_buyers_own_run_outweighs_sellers_that_agree():
+    assert verdict(run("a", b"wrong"), run("b", b"wrong"), local=run("")) == (None, ["a", "b"])
+
+
+def test_only_the_confirmed_part_of_a_batch_stands():
+    assert verdict(run("a", b"one two"), run("b", b"one"), is_batch=True) == ("b", [])
