@@ -2,22 +2,30 @@
 
 import asyncio
 import logging
+import os
 import signal
 import sys
 from collections.abc import Awaitable
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from askmesh.cli.logs import LogFormat, LogLevel, start_logging
 from askmesh.cli.terminal import AsJson, command, say, show_json
+from askmesh.doors.dashboard.entrance import Entrance
 from askmesh.errors import UsageError
 from askmesh.home import Home
 from askmesh.settings.mesh import listen_address
 
+log = logging.getLogger(__name__)
+
 app = typer.Typer()
 
 ConfigOption = Annotated[Path | None, typer.Option(help="Settings to merge into every node's.")]
+LogFormatOption = Annotated[LogFormat, typer.Option(help="Of the log, on standard error.")]
+LogLevelOption = Annotated[LogLevel, typer.Option(help="The least that is logged.")]
 Tethered = Annotated[bool, typer.Option("--tethered", hidden=True, help="Exit when stdin closes.")]
 
 
@@ -55,22 +63,25 @@ async def unless(stop: asyncio.Event, work: Awaitable[object]) -> bool:
 
 @app.command()
 @command
-async def node(as_json: AsJson = False, tethered: Tethered = False) -> None:
+async def node(
+    log_format: LogFormatOption = "text",
+    log_level: LogLevelOption = "info",
+    as_json: AsJson = False,
+    tethered: Tethered = False,
+) -> None:
     """Lend this machine to the mesh. Ctrl-C or SIGTERM lets running jobs finish first."""
     from askmesh.node.daemon import run_node
 
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True
-    )
+    start_logging(log_format, log_level)
     stop, home = Stop(tethered=tethered), Home()
     async with run_node(home) as running:
         if await unless(stop.asked, running.listed()):
             if as_json:
                 show_json({"name": running.name, "pubkey": home.keys.public}, indent=None)
-            say(f"{running.name} is taking work. Next, from any member: askmesh run PROGRAM")
+            log.info("%s is taking work. Next, from any member: askmesh run PROGRAM", running.name)
         await stop.asked.wait()
         if running.selling.works and not stop.insisted.is_set():
-            say(f"Finishing {len(running.selling.works)} job(s). Ctrl-C again puts them off.")
+            log.info("Finishing %d job(s). Ctrl-C again puts them off.", len(running.selling.works))
         await unless(stop.insisted, running.drain())
 
 
@@ -80,12 +91,15 @@ async def hub(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", show_default="hub.listen")
     ] = None,
+    log_format: LogFormatOption = "text",
+    log_level: LogLevelOption = "info",
     as_json: AsJson = False,
     tethered: Tethered = False,
 ) -> None:
     """Serve the mesh's relay and blobs, and run no jobs."""
     from askmesh.node.hosting import run_hub
 
+    start_logging(log_format, log_level)
     try:
         address = listen_address(listen) if listen else None
     except ValueError as error:
@@ -95,7 +109,7 @@ async def hub(
         if as_json:
             urls = {"relay": serving.relay_url, "blossom": serving.blossom_url}
             show_json(urls | {"port": serving.port}, indent=None)
-        say(f"The hub is at {serving.relay_url}. Next: askmesh invite")
+        log.info("The hub is at %s. Next: askmesh invite", serving.relay_url)
         await stop.asked.wait()
 
 
@@ -111,16 +125,21 @@ async def testnet(
     as_json: AsJson = False,
 ) -> None:
     """Run a mesh on this machine until interrupted, and make this home its client."""
-    from contextlib import AsyncExitStack
-
     from askmesh.testnet import Testnet
 
-    stop = Stop()
-    net = Testnet(nodes, config=config, home=Home().path, relay=relay, blossom=blossom)
+    class WithDashboard(Testnet):
+        def describe(self) -> dict[str, Any]:
+            return super().describe() | {"dashboard": entrance.url}
+
+    os.umask(0o077)  # testnet.json holds the dashboard's token
+    stop, home = Stop(), Home()
+    net = WithDashboard(nodes, config=config, home=home.path, relay=relay, blossom=blossom)
     async with AsyncExitStack() as stack:
+        entrance = stack.enter_context(closing(Entrance()))
         if await unless(stop.asked, stack.enter_async_context(net)):
             if as_json:
                 show_json(net.describe(), indent=None)
             say(f"{nodes} node(s) are taking work on {net.relay}. Ctrl-C stops them.")
+            say(f"Dashboard: {entrance.url}")
             say("Next, in another terminal: askmesh run PROGRAM")
-            await stop.asked.wait()
+            await unless(stop.asked, entrance.serve_on_demand(home))

@@ -128,4 +128,9 @@ async def run_node(home: Home) -> AsyncIterator[Node]:
                 log.warning("the model %s is not offered for now: %s", name, trouble)
         (await session.open(members, pool)).start()
         session.tend_ecash()
-        yield Node(session, pool, models, agent)
+        node = Node(session, pool, models, agent)
+        if settings.node.metrics:
+            from askmesh.node.metrics import serve_metrics
+
+            await stack.enter_async_context(serve_metrics(settings.node.metrics, node.selling))
+        yield node

@@ -1,0 +1,40 @@
+"""`mcp`: the mesh as an MCP server on standard input and output."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from askmesh.cli.options import parse_msat
+from askmesh.cli.terminal import command
+from askmesh.client.client import Client
+from askmesh.client.terms import Terms
+
+app = typer.Typer()
+
+
+@app.command()
+@command
+async def mcp(
+    budget: Annotated[
+        int,
+        typer.Option(
+            parser=parse_msat, metavar="AMOUNT", help="For all jobs together: msat, or as 50sat."
+        ),
+    ],
+    allow: Annotated[
+        list[Path] | None, typer.Option(help="A file or folder that jobs may be given. Repeatable.")
+    ] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="KEY", help="One seller, by name, npub or key.")
+    ] = None,
+    open: Annotated[bool, typer.Option("--open", help="Allow sellers outside the mesh.")] = False,
+    pay: Annotated[Literal["tab", "cashu"], typer.Option(help="On a tab, or in ecash.")] = "tab",
+) -> None:
+    """Let an MCP client run jobs on the mesh, within a total budget."""
+    from askmesh.doors.mcp.permitted import Permitted
+    from askmesh.doors.mcp.server import serve_mcp
+
+    async with Client() as client:
+        permitted = Permitted(allow or (), client.home)
+        await serve_mcp(client, budget, permitted, Terms(to=to, open=open, pay=pay))

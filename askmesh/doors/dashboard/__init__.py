@@ -1,0 +1,1 @@
+"""The dashboard: a live web page about one home and its mesh."""

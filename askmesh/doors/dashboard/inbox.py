@@ -1,0 +1,38 @@
+"""The steps that wait for this home. The relays are asked again only when there is news."""
+
+import asyncio
+from contextlib import suppress
+
+from askmesh.errors import Unavailable
+from askmesh.protocol.questions import Pending
+from askmesh.trading.trader import Trader
+
+MAX_SHOWN = 50
+_QUERY_S = 2.0
+
+
+class Inbox:
+    def __init__(self, trader: Trader) -> None:
+        self._desk, self._approvals = trader.desk, trader.approvals
+        self._waiting: list[Pending] = []
+        self._news, self._read = 1, 0
+        self._approvals.on_question(self._note)
+        self._approvals.on_settled(self._note)
+
+    async def waiting(self) -> list[Pending]:
+        """The most urgent first."""
+        if (news := self._news) != self._read and self._desk.relay.online:
+            with suppress(Unavailable, TimeoutError):  # the next look tries again
+                self._waiting = await asyncio.wait_for(self._approvals.pending(), _QUERY_S)
+                self._read = news
+        now = self._desk.clock.stamp()
+        return [one for one in self._waiting if one.expires_at > now][:MAX_SHOWN]
+
+    async def decide(self, question_id: str, approve: bool, reason: str) -> None:
+        try:
+            await self._approvals.decide(question_id, approve, reason)
+        finally:
+            self._note(question_id)
+
+    def _note(self, _: object) -> None:
+        self._news += 1

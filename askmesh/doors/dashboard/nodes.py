@@ -1,0 +1,66 @@
+"""The mesh's members: what each offers, and how many of this home's jobs it has."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from askmesh.client.handle import Handle
+from askmesh.doors.dashboard import lists
+from askmesh.protocol.offers import Offer
+from askmesh.trading.trader import Trader
+
+MAX_TREES_READ = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    key: str
+    name: str
+    is_me: bool
+    is_founder: bool
+    offer: Offer | None
+    offered_at: int | None
+    known_jobs: int
+    """How many jobs this home knows to be there now. An offer's `busy` may be 30 s old."""
+    blocked: str | None
+    is_silent: bool
+
+
+def members(trader: Trader) -> list[Member]:
+    desk, directory, known = trader.desk, trader.sellers.directory, _known_jobs(trader)
+    found = []
+    for key, name in desk.members.roster.members.items():
+        listing, record = directory.listings.get(key), directory.record(key)
+        live = listing if listing and listing.is_live(desk.clock.stamp()) else None
+        member = Member(
+            key=key,
+            name=name,
+            is_me=key == desk.keys.public,
+            is_founder=key == desk.members.founder,
+            offer=live.offer if live else None,
+            offered_at=listing.created_at if listing else None,
+            known_jobs=known[key],
+            blocked=record.blocked,
+            is_silent=live is not None and record.silent_at == live.created_at,
+        )
+        found.append(member)
+    return sorted(found, key=lambda one: (one.offer is None, one.name))
+
+
+def sells(trader: Trader) -> bool:
+    """Whether this home has, or had, a node."""
+    has_sold = trader.desk.store.db.execute("SELECT 1 FROM sales LIMIT 1").fetchone()
+    return bool(has_sold) or trader.desk.keys.public in trader.sellers.directory.listings
+
+
+def _known_jobs(trader: Trader) -> Counter[str | None]:
+    db = trader.desk.store.db
+    running = """FROM purchases INDEXED BY purchases_open
+                 WHERE owner IS NOT NULL AND status = 'running'"""
+    known = Counter(dict(db.execute(f"SELECT seller, count(*) {running} GROUP BY seller")))
+    trees = f"SELECT id {running} AND executor = 'agent' AND part_of IS NULL LIMIT ?"
+    for (job_id,) in db.execute(trees, (MAX_TREES_READ,)).fetchall():
+        below = Handle(trader.buying, job_id).running_tree()[1:]
+        known.update(branch.seller for branch in below if branch.status == "running")
+    me = trader.desk.keys.public
+    known[me] = max(known[me], lists.count_running(db)["sold"])
+    return known

@@ -1,0 +1,63 @@
+// The steps that wait for a person. All of their text is the seller's.
+
+import { post } from "./api.js";
+import { h } from "./dom.js";
+import { rough, short } from "./format.js";
+import { code, empty, flag, heading, link } from "./parts.js";
+
+export function approvalsView({ pulse }) {
+  const advice = "When an agent's step is flagged or destructive, it stops here until you decide.";
+  return [
+    heading("Approvals"),
+    pulse.approvals.length
+      ? pulse.approvals.map((asked) => approval(asked, pulse.now))
+      : h("section.card", empty("Nothing waits for you", advice)),
+  ];
+}
+
+export function approval(asked, now) {
+  const root = short(asked.root);
+  const reason = { placeholder: "Reason (optional)", "aria-label": "Reason", maxlength: 2000 };
+  return h(
+    "section.card.approval",
+    { "data-key": asked.id },
+    h(
+      "div.card-head",
+      h("h2", `Step ${asked.step} wants to call `, h("code", asked.action)),
+      h("span.quiet", `${rough(asked.expires_at - now)} left`),
+    ),
+    h(
+      "div.body",
+      h(
+        "p.quiet",
+        `On ${asked.node}, for job `,
+        asked.operator_only ? root : h("a", { href: link(`bought/${asked.root}`) }, root),
+        asked.operator_only && ". The tool is destructive, so the node's operator decides.",
+      ),
+      asked.flags.map(flag),
+      asked.task ? [h("h3", "Task"), h("p.prose", asked.task)] : null,
+      asked.thought ? [h("h3", "Its reasoning"), h("p.prose", asked.thought)] : null,
+      h("h3", asked.whole ? "Input" : "Input, which was too long to show whole"),
+      code(JSON.stringify(asked.input, null, 2)),
+    ),
+    h(
+      "div.decide",
+      h("input", reason),
+      h("button.button", { "data-action": "deny" }, "Deny"),
+      h("button.button.primary", { "data-action": "approve" }, "Approve"),
+    ),
+  );
+}
+
+/** Gives what to tell the user. */
+export async function decide(button, approve) {
+  const section = button.closest(".approval");
+  const reason = section.querySelector("input").value;
+  for (const each of section.querySelectorAll("button")) each.disabled = true;
+  try {
+    await post(`approvals/${section.dataset.key}`, { approve, reason });
+    return approve ? "Approved. The step goes ahead." : "Denied. The job halts.";
+  } catch (error) {
+    return `Not decided: ${error.message}`;
+  }
+}

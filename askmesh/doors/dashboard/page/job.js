@@ -1,0 +1,160 @@
+// One job: its tree, and the result and steps of the part that is chosen.
+
+import { get } from "./api.js";
+import { approval } from "./approvals.js";
+import { h } from "./dom.js";
+import { compact, count, duration, msat, short, sum, whole } from "./format.js";
+import { ago, card, code, empty, flag, kind, link, status, tile } from "./parts.js";
+import { TIMELINE_ROWS, arrange, picture, timeline } from "./tree.js";
+
+let ended = {}; // an ended job does not change, so it is fetched once
+
+async function fetchStory(path, focus) {
+  const key = `${path} ${focus}`;
+  if (ended.key === key) return ended.story;
+  const story = await get(path, focus && { focus });
+  if (story.account && story.parts.every((part) => part.branch.status !== "running")) {
+    ended = { key, story };
+  }
+  return story;
+}
+
+export async function jobView({ name, id = "", query, pulse }) {
+  const path = `${name}/${encodeURIComponent(id)}`;
+  const story = await fetchStory(path, query.focus);
+  const parts = arrange(story.parts);
+  const root = parts[0];
+  const chosen = parts.find((part) => part.id === query.focus) ?? root;
+  const linkTo = (focus) => link(path, { ...query, focus });
+  const rows = Number(query.rows) || TIMELINE_ROWS;
+  const more = link(path, { ...query, rows: rows * 4 });
+  return [
+    title(story, root, name, pulse.now),
+    pulse.approvals.filter((asked) => asked.root === root.id).map((asked) => approval(asked, pulse.now)),
+    totals(story, parts, pulse.now),
+    parts.length > 1 &&
+      card("Tree", h("span.quiet", "Choose a job to see its steps"), picture(root, chosen.id, linkTo)),
+    card(
+      "Timeline",
+      parts.length > rows && h("a.more", { href: more }, `${whole(rows)} of ${whole(parts.length)}. Show more`),
+      timeline(parts.slice(0, rows), chosen.id, linkTo, pulse.now),
+    ),
+    story.task.length > story.label.length && card("Task", null, h("div.body", h("p.prose", story.task))),
+    name === "sold" ? sale(story, root) : details(story, chosen),
+  ];
+}
+
+function title(story, root, side, now) {
+  return h(
+    "div.title",
+    { "data-key": "title" },
+    h("a.more", { href: link("jobs", { side }) }, side === "sold" ? "Jobs sold" : "Jobs"),
+    h("h1", story.label || `Job ${short(root.id)}`, story.task.length > story.label.length && "…"),
+    h(
+      "p",
+      status(story.status),
+      kind(root.executor),
+      h("span.id", root.id),
+      h("span.quiet", story.buyer && `for ${story.buyer}, `, "started ", ago(root.started_at, now)),
+    ),
+  );
+}
+
+function totals(story, parts, now) {
+  const root = parts[0];
+  const soFar = root.ended_at ? "" : " so far";
+  const cost = (part) => (part.status === "running" ? part.children.reduce((all, one) => all + cost(one), 0) : part.cost_msat);
+  const nodes = new Set(parts.map((part) => part.seller).filter(Boolean));
+  return h(
+    "dl.tiles",
+    { "data-key": "totals" },
+    tile(`Cost${soFar}`, whole(cost(root)), `of ${msat(story.budget_msat)}`),
+    tile(`Fuel${soFar}`, compact(sum(parts, "fuel_used")), root.ended_at ? null : "in ended jobs"),
+    tile("Jobs", whole(parts.length), `on ${count(nodes.size, "node")}`),
+    tile(`Time${soFar}`, duration((root.ended_at ?? now) - root.started_at)),
+  );
+}
+
+const failure = (error) =>
+  error && h("p.flag", { "data-severity": "high" }, h("strong", error.code), ` ${error.message}`);
+
+function sale({ account }, root) {
+  const advice = "The result went to its buyer. This node's audit log has what the job did here.";
+  return card(
+    "Result",
+    null,
+    account?.error && h("div.body", failure(account.error)),
+    empty("Sold work", advice, `askmesh audit --job ${short(root.id)}`),
+  );
+}
+
+function details({ account, events }, chosen) {
+  if (!account) return card("Live", null, feed(events));
+  const whose = h("span.quiet", `${chosen.executor} `, h("span.id", short(chosen.id)));
+  return [
+    card("Result", whose, result(account, chosen)),
+    account.steps.length > 0 &&
+      card(
+        "Steps",
+        h("span.quiet", count(account.steps.length + account.steps_left_out, "call")),
+        h("ol.steps", { "data-key": account.id }, account.steps.map(step)),
+        account.steps_left_out > 0 && h("p.body.quiet", `askmesh get --json has the other ${whole(account.steps_left_out)}.`),
+      ),
+  ];
+}
+
+function result(account, part) {
+  const files = Object.entries(account.files);
+  const unshown = account.output_bytes ? `${count(account.output_bytes, "byte")}, not text.` : "No output.";
+  return h(
+    "div.body",
+    failure(account.error),
+    account.output ? code(account.output) : h("p.quiet", unshown),
+    part.output_sha256 && h("p.id", `sha256 ${part.output_sha256}`),
+    account.stderr ? [h("h3", "Standard error"), code(account.stderr)] : null,
+    files.length > 0 && [
+      h("h3", "Files"),
+      code(files.map(([name, size]) => `${name}  (${count(size, "byte")})`).join("\n")),
+    ],
+    account.verdicts.length > 0 && [h("h3", "Goal"), account.verdicts.map(verdict)],
+  );
+}
+
+const verdict = ({ attempt, criterion, met }) =>
+  h("p", status(met ? "met" : "unmet"), ` Attempt ${attempt}: ${criterion}`);
+
+function step(call) {
+  const input = JSON.stringify(call.input, null, 2);
+  return h(
+    "li",
+    h(
+      "details",
+      h(
+        "summary",
+        h("span.count", call.step),
+        h("code", call.action),
+        h("span.gist", (call.thought || JSON.stringify(call.input)).slice(0, 200)),
+        h("span.quiet", `${whole(call.fuel)} fuel`),
+      ),
+      h(
+        "div.body",
+        call.thought ? [h("h3", "Reasoning"), h("p.prose", call.thought)] : null,
+        [h("h3", "Input"), code(input), h("h3", "Observation"), code(call.observation)],
+      ),
+    ),
+    call.flags.map(flag),
+  );
+}
+
+function feed(events) {
+  if (!events.length) return empty("No word yet", "Its steps appear here once a node takes the job.");
+  const line = (event) =>
+    h(
+      "li",
+      { "data-key": event.number },
+      h("span.count", event.step ?? "·"),
+      h("code", { "data-event": event.type }, [event.tool, event.type.replace("tool_", "")].filter(Boolean).join(" ")),
+      event.flag ? flag(event.flag) : h("span.gist", event.text),
+    );
+  return h("ol.feed", events.map(line).reverse());
+}

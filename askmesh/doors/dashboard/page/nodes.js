@@ -1,0 +1,91 @@
+// The mesh's nodes, with their load and rates.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { compact, count, short, whole } from "./format.js";
+import { ago, card, empty, facts, heading } from "./parts.js";
+
+const LISTED = 6;
+
+const noNodes = () =>
+  empty("No node is online", "Run this on any member, to lend its machine.", "askmesh node");
+
+export async function nodesView({ pulse }) {
+  const members = await get("nodes");
+  const online = members.filter((member) => member.offer);
+  const others = members.filter((member) => !member.offer);
+  return [
+    heading("Nodes"),
+    online.length
+      ? h("div.nodes", online.map((member) => nodeCard(member, pulse.now)))
+      : h("section.card", noNodes()),
+    others.length > 0 &&
+      card("Other members", null, h("ul.rows", others.map((member) => memberRow(member, pulse.now)))),
+  ];
+}
+
+export function nodeList(members) {
+  const online = members.filter((member) => member.offer);
+  if (!online.length) return noNodes();
+  const rows = online.slice(0, LISTED).map((member) =>
+    h("li", { "data-key": member.key }, state(member, member.name), load(member)),
+  );
+  const rest = online.length - LISTED;
+  return h("ul.rows.loads", rows, rest > 0 && h("li.quiet", `and ${whole(rest)} more`));
+}
+
+function state(member, text) {
+  const name = member.blocked ? "blocked" : member.is_silent ? "silent" : "online";
+  return h("span.status", { "data-status": name, title: name }, text ?? name);
+}
+
+function load({ offer, known_jobs }) {
+  const busy = Math.max(offer.busy, known_jobs);
+  const style = `--share: ${Math.min(1, busy / offer.slots)}; --slots: ${Math.min(offer.slots, 16)}`;
+  return h("div.load", h("span.meter", { style }), h("span", `${whole(busy)} / ${whole(offer.slots)}`));
+}
+
+function tags(member) {
+  const roles = [member.is_me && "this home", member.is_founder && "founder"];
+  return [...roles, member.offer?.open && "open"].filter(Boolean).map((tag) => h("span.tag", tag));
+}
+
+function rate(msatPerGigafuel) {
+  if (msatPerGigafuel === 0) return "free";
+  if (msatPerGigafuel >= 1e7) return `${whole(msatPerGigafuel / 1e9)} msat per fuel`;
+  return `${whole(msatPerGigafuel)} msat per G fuel`;
+}
+
+function nodeCard(member, now) {
+  const { offer } = member;
+  const list = (names) => names.join(", ") || "none";
+  return h(
+    "section.card.node",
+    { "data-key": member.key },
+    h("div.card-head", h("h2", member.name, tags(member)), state(member)),
+    load(member),
+    h(
+      "p.quiet",
+      `${count(member.known_jobs, "job")} seen from here · it said ${compact(offer.busy)} busy, `,
+      ago(member.offered_at, now),
+    ),
+    member.blocked && h("p.flag", { "data-severity": "high" }, member.blocked),
+    facts(Object.entries(offer.rates).map(([executor, price]) => [executor, rate(price)])),
+    facts([
+      ["Models", list(offer.models.map((model) => model.model))],
+      ["Runtimes", list(Object.keys(offer.runtimes))],
+      ["Limits", `depth ${offer.max_depth}, ${whole(offer.max_memory_bytes / 2 ** 20)} MiB`],
+      ["Takes", offer.mints.length ? "a tab, or ecash" : "a tab"],
+      ["Key", h("span.id", { title: member.key }, short(member.key))],
+    ]),
+  );
+}
+
+function memberRow(member, now) {
+  return h(
+    "li",
+    { "data-key": member.key },
+    h("span", member.name, tags(member)),
+    h("span.quiet", member.offered_at ? ["last heard ", ago(member.offered_at, now)] : "offers no work"),
+  );
+}

@@ -1,0 +1,123 @@
+"""Prometheus metrics. They are read off the store and the node, so no job pays for them."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from askmesh.errors import UsageError
+from askmesh.settings.hub import host_and_port
+from askmesh.trading.selling import Selling
+
+_TALLY_S = 10.0  # between scrapes, so that no one reading is long
+_STATUSES = ("completed", "failed", "cancelled", "unserved")
+_BUCKETS_S = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300, 1800)
+
+
+class Metrics:
+    def __init__(self, selling: Selling) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._selling, self._db = selling, selling.desk.store.db
+        registry = self._registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"askmesh_{name}", text, labels, registry=registry)
+
+        self._jobs = counter("jobs", "Sold jobs that have ended.", "executor", "status")
+        self._fuel = counter("fuel", "Fuel that sold jobs burnt.", "executor")
+        self._billed = counter("billed_msat", "What sold jobs cost their buyers.", "executor")
+        self._declined = counter("declined", "Asks and accepts that were turned down.")
+        self._seconds = Histogram(
+            "askmesh_job_seconds",
+            "From a sold job's admission to its ending.",
+            ["executor"],
+            buckets=_BUCKETS_S,
+            registry=registry,
+        )
+        for executor in selling.offer.rates:  # a rate needs a series that starts at zero
+            for by_executor in (self._fuel, self._billed, self._seconds):
+                by_executor.labels(executor)
+            for status in _STATUSES:
+                self._jobs.labels(executor, status)
+        for name, text, read in self._gauges():
+            Gauge(f"askmesh_{name}", text, registry=registry).set_function(read)
+        ProcessCollector(namespace="askmesh", registry=registry)
+        self._declines_seen = 0
+        self._last_row = self._newest_row()
+        working = "SELECT rowid FROM sales WHERE is_open AND ended_at IS NULL"
+        self._unended: list[int] = [row for (row,) in self._db.execute(working)]
+
+    async def scrape(self, _: web.Request) -> web.Response:
+        self._tally()
+        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(body=generate_latest(self._registry), headers=headers)
+
+    async def keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(_TALLY_S)
+            self._tally()
+
+    def _gauges(self) -> list[tuple[str, str, Callable[[], float]]]:
+        selling, desk, shop = self._selling, self._selling.desk, self._selling.shop
+        return [
+            ("slots", "Jobs that can run at once.", lambda: selling.offer.slots),
+            ("slots_busy", "Jobs that hold a slot or queue for one.", lambda: shop.slots.busy),
+            ("jobs_running", "Sold jobs that have not ended.", lambda: len(selling.works)),
+            ("purchases_open", "Jobs that this node is buying.", lambda: len(shop.buying.states)),
+            ("models", "Models on offer.", lambda: len(selling.offer.models)),
+            ("members", "Members of the mesh.", lambda: len(desk.members.roster.members)),
+            ("relay_up", "1 while a relay is connected.", lambda: desk.relay.online),
+        ]
+
+    def _tally(self) -> None:
+        """Count each sale once, when it is first seen to have ended."""
+        columns = "SELECT rowid, ended_at - created_at, executor, status, fuel_used, cost_msat"
+        rows = self._db.execute(
+            f"""{columns} FROM sales WHERE rowid > ?
+                UNION ALL {columns} FROM sales WHERE rowid IN (SELECT value FROM json_each(?))""",
+            (self._last_row, json.dumps(self._unended)),
+        ).fetchall()
+        self._last_row, self._unended = self._newest_row(), []
+        for row, seconds, executor, status, fuel, cost_msat in rows:
+            if seconds is None:
+                self._unended.append(row)
+                continue
+            self._jobs.labels(executor, status).inc()
+            self._fuel.labels(executor).inc(fuel)
+            self._billed.labels(executor).inc(cost_msat)
+            self._seconds.labels(executor).observe(seconds)
+        self._declined.inc(self._selling.declined - self._declines_seen)
+        self._declines_seen = self._selling.declined
+
+    def _newest_row(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(rowid), 0) FROM sales").fetchone()[0])
+
+
+@asynccontextmanager
+async def serve_metrics(listen: str, selling: Selling) -> AsyncIterator[None]:
+    metrics, app = Metrics(selling), web.Application()
+    app.router.add_get("/metrics", metrics.scrape)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, *host_and_port(listen)).start()
+        except OSError as error:
+            problem = f"cannot serve metrics on {listen}: {error.strerror}"
+            raise UsageError(problem, "Change node.metrics.") from None
+        selling.desk.spawn(metrics.keep_up())
+        yield
+    finally:
+        await runner.cleanup()
