@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from contextvars import ContextVar
 
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
@@ -9,22 +10,22 @@ from websockets.exceptions import ConnectionClosed
 from askmesh.protocol.events import Event
 from askmesh.protocol.filters import EventFilter
 
+_client = ContextVar("client")
+
 
 class ScriptedRelay:
     page = 500
     max_size = 2**20
 
-    def __init__(self, stored=(), port=0):
+    def __init__(self, stored=()):
         self.stored = list(stored)
         self.heard = []
         self.taken = []
-        self.subscriptions = {}
-        self.connections = 0
-        self._port = port
+        self._clients = []
 
     async def __aenter__(self):
         self._server = await serve(
-            self._serve, "127.0.0.1", self._port, max_size=self.max_size, close_timeout=0.1
+            self._serve, "127.0.0.1", 0, max_size=self.max_size, close_timeout=0.1
         )
         self.url = f"ws://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         return self
@@ -33,11 +34,23 @@ class ScriptedRelay:
         self._server.close()
         await self._server.wait_closed()
 
-    async def say(self, *parts):
-        await self.socket.send(json.dumps(parts, default=lambda event: event.model_dump()))
+    @property
+    def connections(self):
+        return len(self._clients)
 
-    async def on_connect(self):
-        pass
+    @property
+    def socket(self):
+        """That of the client being served, or else of the latest."""
+        return _client.get(self._clients[-1])[0]
+
+    @property
+    def subscriptions(self):
+        return _client.get(self._clients[-1])[1]
+
+    async def say(self, *parts, to=None):
+        text = json.dumps(parts, default=lambda event: event.model_dump())
+        with contextlib.suppress(ConnectionClosed):
+            await (to or self.socket).send(text)
 
     async def on_auth(self, event):
         await self.say("OK", event.id, True, "")
@@ -45,9 +58,10 @@ class ScriptedRelay:
     async def on_event(self, event):
         self.taken.append(event)
         await self.say("OK", event.id, True, "")
-        for name, filters in list(self.subscriptions.items()):
-            if any(each.matches(event) for each in filters):
-                await self.say("EVENT", name, event)
+        for socket, subscriptions in self._clients:
+            for name, filters in list(subscriptions.items()):
+                if any(each.matches(event) for each in filters):
+                    await self.say("EVENT", name, event, to=socket)
 
     async def on_request(self, name, filters):
         self.subscriptions[name] = filters
@@ -58,10 +72,9 @@ class ScriptedRelay:
         await self.say("EOSE", name)
 
     async def _serve(self, socket):
-        self.socket, self.subscriptions = socket, {}
-        self.connections += 1
+        self._clients.append((socket, {}))
+        _client.set(self._clients[-1])
         with contextlib.suppress(ConnectionClosed):
-            await self.on_connect()
             async for text in socket:
                 verb, first, *rest = json.loads(text)
                 self.heard.append(verb)

@@ -33,7 +33,10 @@ MAX_STRANGER_CONNECTIONS = 256
 MAX_STRANGER_FILTER_BYTES = 64 * MIB
 COMMIT_S = 0.005
 HEARTBEAT_S = 60
-_HEAVIEST_QUERY_REQUESTS = 100  # what it counts for in the strangers' rate
+# What work counts for in the strangers' rate.
+_HEAVIEST_QUERY_REQUESTS = 100
+_EVENTS_PER_REQUEST = 20
+_BYTES_PER_REQUEST = 8192
 _SLOW_DOWN = "rate-limited: the hub is busy with strangers"
 
 log = logging.getLogger(__name__)
@@ -106,6 +109,7 @@ class Relay:
         peer.say("AUTH", peer.challenge)
 
     def _leave(self, peer: Peer) -> None:
+        peer.hang_up()
         self._peers.discard(peer)
         self._strangers.pop(peer, None)
         for listener in self._listeners.of(peer):
@@ -167,7 +171,7 @@ class Relay:
             peer.say("OK", event_id, False, f"restricted: {refusal}")
             return
         text, now = to_json(raw), int(time.time())
-        if refusal and not self._access.allow_stranger(1 + len(text) / 8192):
+        if refusal and not self._access.allow_stranger(1 + len(text) / _BYTES_PER_REQUEST):
             peer.say("OK", event_id, False, _SLOW_DOWN)
             return
         try:
@@ -225,7 +229,7 @@ class Relay:
             raise Invalid(stranger)
         if len(self._listeners.of(peer)) >= MAX_SUBSCRIPTIONS:
             raise Invalid(f"error: a connection has at most {MAX_SUBSCRIPTIONS} subscriptions")
-        if stranger and not self._access.allow_stranger(1 + size / 8192):
+        if stranger and not self._access.allow_stranger(1 + size / _BYTES_PER_REQUEST):
             raise Invalid(_SLOW_DOWN)
         filters = _parse_filters(peer, raw)
         weight = 16 * size + 400 * len(index_keys(filters)) if stranger else 0
@@ -240,6 +244,8 @@ class Relay:
         finally:
             if stranger:
                 self._access.charge_strangers(search.effort * _HEAVIEST_QUERY_REQUESTS)
+        if stranger:
+            self._access.charge_strangers(len(stored) / _EVENTS_PER_REQUEST)
         listener = Listener(peer, name, filters, weight)
         self._listeners.add(listener)
         return listener, stored

@@ -23,6 +23,7 @@ from askmesh.settings.hub import HubSettings, host_and_port
 
 SWEEP_S = 30
 SHUTDOWN_S = 1
+IDLE_S = 75
 _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _CORS = {
     "Access-Control-Allow-Origin": "*",
@@ -71,6 +72,7 @@ class Hub:
                 self._application(),
                 access_log=None,
                 shutdown_timeout=SHUTDOWN_S,
+                keepalive_timeout=IDLE_S,
                 auto_decompress=False,
                 read_bufsize=MIB,
             )

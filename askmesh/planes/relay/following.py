@@ -74,9 +74,10 @@ class Following:
             await self.session.catch_up(request)
         except Unavailable as error:
             return error.message
-        self.behind.discard(name)
-        self.closed.pop(name, None)
-        self._on_answer(None)
+        if not request.closed.is_set():
+            self.behind.discard(name)
+            self.closed.pop(name, None)
+            self._on_answer(None)
         await request.closed.wait()
         return request.reason
 

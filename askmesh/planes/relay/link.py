@@ -48,6 +48,7 @@ class Link:
         self._following: Following | None = None  # while connected
         self._connected = asyncio.Event()
         self._event_trouble: str | None = None
+        self._limit: str | None = None  # why events are paced
         self._notice = ""
         self._authenticating: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -59,7 +60,7 @@ class Link:
             return self.outage or "not connected yet"
         for reason in self._following.closed.values():
             return f"it closed a subscription: {reason}"
-        return self._event_trouble
+        return self._event_trouble or (self._limit if self._outbox.paced else None)
 
     async def run(self) -> NoReturn:
         backoff = Backoff(*RECONNECT_S)
@@ -176,9 +177,10 @@ class Link:
         now, word = asyncio.get_running_loop().time(), frames.prefix(reason)
         is_first = self._event_trouble is None
         self._event_trouble = f"it refused an event: {reason}"
-        if is_first and word != "auth-required":
+        if is_first and word != "auth-required" and not self._outbox.paced:
             log.warning("%s refused an event: %s", self.url, reason)
         if word == "rate-limited":
+            self._limit = f"it takes our events slowly: {reason}"
             self._outbox.throttled(event_id, now)
         elif word in ("auth-required", "error"):
             self._outbox.deferred(event_id, reason, now)

@@ -57,6 +57,11 @@ class Outbox:
         return bool(self._queue or self._in_flight)
 
     @property
+    def paced(self) -> bool:
+        """Whether an event sent now would have to wait its turn."""
+        return self._gap_s > 0 and bool(self._queue)
+
+    @property
     def wake_at(self) -> float | None:
         """When there will next be something to do, if no answer comes first."""
         times = [letter.due_at for letter in self._set_aside[:1]]

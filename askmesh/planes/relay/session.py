@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from websockets.typing import Origin
 from websockets.uri import parse_uri
 
 from askmesh.errors import Invalid, Unavailable
+from askmesh.limits import DAY_S
 from askmesh.planes.relay.subscription import Subscription
 from askmesh.ports import Filter
 from askmesh.protocol import frames, nip42
@@ -43,6 +45,8 @@ class Request:
     subscription: Subscription
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     closed: asyncio.Event = field(default_factory=asyncio.Event)
+    is_complete: bool = False
+    """Whether every stored event came, even if the request has been closed since."""
     reason: str = ""
     events: int = 0
     oldest: int = END_OF_TIME
@@ -80,13 +84,17 @@ class Session:
         self, on_ok: Callable[[str, bool, str], None], on_notice: Callable[[str], None]
     ) -> NoReturn:
         """Handle frames until the connection ends, which raises."""
+        last_reason = ""
         try:
             while True:
                 data = await self._socket.recv(decode=False)
                 try:
                     self._handle(frames.decode(data), on_ok, on_notice)
                 except Invalid as error:
-                    log.info("dropped a frame from %s: %s", self.url, error)
+                    # Some relays ignore tag filters, and would fill the log with one reason.
+                    level = logging.DEBUG if error.message == last_reason else logging.INFO
+                    log.log(level, "dropped a frame from %s: %s", self.url, error)
+                    last_reason = error.message
         finally:
             self.ended = True
             for request_id in list(self._requests):
@@ -95,7 +103,10 @@ class Session:
     def open(self, name: str, subscription: Subscription, filters: Sequence[Filter]) -> Request:
         request = Request(f"{name}:{next(self._serials)}", subscription)
         self._requests[request.id] = request
-        self.write(frames.encode("REQ", request.id, *filters))
+        # Some relays answer a filter that they have just seen from a cache, without the newest
+        # events. A time in 1970 makes each filter differ, and hides nothing.
+        since = {"since": random.randrange(DAY_S)}
+        self.write(frames.encode("REQ", request.id, *({**since, **each} for each in filters)))
         if self.ended:
             self._on_closed(request.id, _LOST)
         return request
@@ -110,7 +121,7 @@ class Session:
         while not request.answered.is_set() and heard < request.events:
             heard = request.events
             await _wait(request.answered, ANSWER_WAIT_S)
-        if request.closed.is_set():
+        if request.closed.is_set() and not request.is_complete:
             raise Unavailable(request.reason)
         if not request.answered.is_set():
             raise Unavailable("error: the relay does not answer subscriptions")
@@ -204,6 +215,7 @@ class Session:
                     on_ok(event_id, taken, reason)
             case ["EOSE", str(request_id), *_]:
                 if request := self._requests.get(request_id):
+                    request.is_complete = True
                     request.answered.set()
             case ["CLOSED", str(request_id), *rest]:
                 self._on_closed(request_id, frames.printable(rest[0]) if rest else "")

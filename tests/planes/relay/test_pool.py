@@ -52,7 +52,7 @@ async def test_it_outlasts_an_outage_and_subscribes_again(tmp_path, monkeypatch)
 
 
 async def test_a_half_open_socket_is_replaced_and_its_events_are_sent_again(monkeypatch):
-    monkeypatch.setattr(link, "PING_S", 0.1)
+    monkeypatch.setattr(session, "PING_S", 0.1)
 
     class GoesSilent(ScriptedRelay):
         async def on_event(self, event):
@@ -68,7 +68,7 @@ async def test_a_half_open_socket_is_replaced_and_its_events_are_sent_again(monk
 
 @pytest.mark.parametrize("filters", [[{"kinds": [1]}], [{"kinds": [7]}, {"kinds": [1]}]])
 async def test_it_pages_back_until_it_has_caught_up(filters):
-    stored = [note(str(n), at=1000 + n // 7) for n in range(600)]
+    stored = [note(str(n), age_s=n // 7) for n in range(600)]
     async with ScriptedRelay(stored) as relay, RelayPool([relay.url], ALICE) as relays:
         got = listen(relays, filters)
         await until(lambda: relays.online)
@@ -79,17 +79,42 @@ async def test_it_pages_back_until_it_has_caught_up(filters):
 
 
 async def test_paging_gets_past_a_second_that_fills_a_page():
-    stored = [note(str(n), at=2000) for n in range(40)] + [note("older", at=1000)]
+    stored = [note(str(n), at=10**9 + 1) for n in range(40)] + [note("older", at=10**9)]
     async with ScriptedRelay(stored) as relay, RelayPool([relay.url], ALICE) as relays:
         relay.page = 30
         assert (await relays.query(ALL))[-1].content == "older"
 
 
 async def test_nothing_is_lost_when_the_hub_holds_a_flood_from_one_second(tmp_path):
-    events = [note(str(n), at=2000 if n else 1000) for n in range(620)]
+    events = [note(str(n), at=10**9 + bool(n)) for n in range(620)]
     async with hub_in(tmp_path) as hub, RelayPool([hub.relay_url], ALICE) as relays:
         await asyncio.gather(*map(relays.publish, events))
         assert len(await relays.query(ALL)) == 620
+
+
+async def test_a_relay_that_caches_answers_by_filter_hides_no_new_event():
+    class Caching(ScriptedRelay):
+        async def on_request(self, name, filters):
+            if filters in asked:
+                return await self.say("EOSE", name)
+            asked.append(filters)
+            return await super().on_request(name, filters)
+
+    asked = []
+    async with Caching() as relay, RelayPool([relay.url], ALICE) as relays:
+        assert await relays.query(ALL) == []
+        relay.stored.append(note())
+        assert await relays.query(ALL) == relay.stored
+
+
+async def test_a_query_is_answered_by_a_relay_that_closes_it_straight_after():
+    class Curt(ScriptedRelay):
+        async def on_request(self, name, filters):
+            await super().on_request(name, filters)
+            await self.say("CLOSED", name, "")
+
+    async with Curt([note()]) as relay, RelayPool([relay.url], ALICE) as relays:
+        assert await relays.query(ALL) == relay.stored
 
 
 async def test_a_subscription_closed_by_the_relay_is_reported_and_opened_again():
