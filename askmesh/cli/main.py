@@ -10,7 +10,20 @@ from typing import Annotated
 
 import typer
 
-from askmesh.cli import asks, blobs, demo, doctor, gateway, jobs, mesh, receipts, serving, wallet
+from askmesh.cli import (
+    asks,
+    blobs,
+    dashboard,
+    demo,
+    doctor,
+    gateway,
+    jobs,
+    mcp,
+    mesh,
+    receipts,
+    serving,
+    wallet,
+)
 from askmesh.cli.terminal import say, show
 from askmesh.errors import AskmeshError, UsageError
 
@@ -22,6 +35,8 @@ app.add_typer(receipts.app)
 app.add_typer(mesh.app)
 app.add_typer(serving.app)
 app.add_typer(doctor.app)
+app.add_typer(dashboard.app)
+app.add_typer(mcp.app)
 app.add_typer(gateway.app)
 app.add_typer(blobs.app, name="blob")
 app.add_typer(wallet.app, name="wallet")
