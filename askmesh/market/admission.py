@@ -33,6 +33,8 @@ class Standing:
     """What is left today of the buyer's cap, or of the strangers' free quota."""
     held_msat: int
     """The part of that allowance that running jobs hold."""
+    wanted_msat: int
+    """The most that this job could cost."""
 
 
 Refusal = tuple[str, bool] | None
@@ -63,7 +65,8 @@ def _allowance(ask: Ask, standing: Standing) -> Refusal:
     what = "its free quota" if standing.not_member else "your daily cap there"
     if left is not None and left <= 0:
         return f"{what} is used up until midnight UTC", False
-    if left is not None and left <= standing.held_msat:
+    # With only the rest, the job could run out of a budget that it would have had by waiting.
+    if left is not None and left - standing.held_msat < min(max(standing.wanted_msat, 1), left):
         return f"running jobs hold the rest of {what}", True
     return None
 

@@ -29,8 +29,9 @@ from askmesh.market.purchase import (
     MakeHold,
     MarkSilent,
     NotHeld,
+    Observed,
     Purchase,
-    Recall,
+    Recalled,
     Reconnected,
     Rejected,
     Ruling,
@@ -81,6 +82,10 @@ def _note(turn: Turn, signal: Input) -> None:
             _on_hold(turn, award, signal)
         case Resumed() | Reconnected():
             _on_return(turn, restarted=isinstance(signal, Resumed))
+        case Recalled():
+            purchase.missing_at = max(purchase.missing_at, signal.at)
+        case Observed() if purchase.events < MAX_EVENTS:
+            turn.tell(signal.event)
         case Withdrawn() if purchase.cancelled_at is None:
             purchase.cancelled_at = purchase.nudge_at = turn.now
             turn.effects += [CancelRuns()] if purchase.is_checking else []
@@ -107,22 +112,24 @@ def _advance(turn: Turn) -> None:
 def _has_lapsed(turn: Turn, award: Award) -> bool:
     if award.payment is None:
         return False
-    lease_s = FIRST_WORD_S if award.run is None else LEASE_S
-    return turn.is_due(turn.purchase.quiet_since + lease_s)
+    lapses_at = turn.purchase.quiet_since + (FIRST_WORD_S if award.run is None else LEASE_S)
+    is_cut_off = turn.view.refusal or not turn.view.online  # so no other seller can be hired
+    return turn.is_due(lapses_at) if is_cut_off else turn.is_overdue(lapses_at)
 
 
 def _mind(turn: Turn, award: Award) -> None:
     """Repeat whatever the seller has not answered, and end the job if it is too late."""
     purchase, quiet_s = turn.purchase, turn.now - turn.purchase.quiet_since
     if not turn.view.online:
-        return  # the receipt may be waiting on a relay
-    if turn.is_due(max(purchase.deadline + purchase.setup_s, purchase.quiet_since + LEASE_S)):
+        purchase.missing_at = 0  # the receipt may be waiting on a relay
+        return
+    if turn.is_overdue(max(purchase.deadline + purchase.setup_s, purchase.quiet_since + LEASE_S)):
         name = turn.view.directory.name(award.seller)
         turn.give_up("failed", "timeout", f"{name} gave no result in {turn.job.timeout_s:g} s")
     elif turn.is_due(purchase.nudge_at):
         turn.effects.append(Send(award.seller, _reminder(turn, award)))
         if quiet_s >= FIRST_WORD_S:
-            turn.effects.append(Recall(award))
+            turn.recall(award)
         if quiet_s >= (FIRST_WORD_S if award.run is None else LEASE_S):
             turn.effects.append(MarkSilent(award.seller))
         purchase.nudge_at = turn.now + min(max(1.0, quiet_s / 3), 30.0)
@@ -149,11 +156,14 @@ def _reminder(turn: Turn, award: Award) -> Message:
 
 def _on_return(turn: Turn, *, restarted: bool) -> None:
     purchase, award = turn.purchase, turn.purchase.award
-    purchase.quiet_since = purchase.nudge_at = turn.now
-    purchase.give_up_at = turn.now + seeking.PATIENCE_S
-    purchase.auction = None
+    purchase.nudge_at = turn.now
+    # If relays have answered during the silence, one that keeps reconnecting does not excuse it.
+    if restarted or award is None or purchase.missing_at < purchase.quiet_since:
+        purchase.quiet_since, purchase.missing_at = turn.now, 0
+        purchase.give_up_at = turn.now + seeking.PATIENCE_S
+        purchase.auction = None
     if award and award.payment is not None and not purchase.delivery:
-        turn.effects.append(Recall(award))
+        turn.recall(award)
     if not restarted:
         return
     if purchase.is_checking:
@@ -180,6 +190,8 @@ def _on_message(turn: Turn, heard: Heard) -> None:
     elif isinstance(message, Decline):
         turn.abandon_award()
         seeking.on_decline(turn, heard.seller, message)
+        if message.for_now and purchase.round > 1:  # it may well quote, and decline, again
+            seeking.back_off(turn, award.trade)
 
 
 def _on_progress(turn: Turn, award: Award, progress: Progress) -> None:
@@ -244,6 +256,9 @@ def _on_examined(turn: Turn, award: Award, outcome: Examined | Rejected) -> None
         turn.refuse(award.seller, outcome.error.message)
         return
     ending = outcome.ending
+    if outcome.excess_msat:
+        reason = f"it took {outcome.excess_msat} msat more than it billed"
+        turn.effects.append(Block(award.seller, reason, ending.proof))
     if ending.error and ending.error.code == "node":
         turn.close_award(outcome.paid_msat)
         purchase.fallback = ending

@@ -72,6 +72,8 @@ class Directory:
     records: dict[str, Record] = field(default_factory=dict)
     awarded: Counter[str] = field(default_factory=Counter)
     """How many of this process's jobs each seller has."""
+    locked_msat: Counter[str] = field(default_factory=Counter)
+    """The ecash that this process's open awards lock to each seller."""
 
     def name(self, seller: str) -> str:
         return self.roster().members.get(seller, seller[:8])
@@ -80,7 +82,7 @@ class Directory:
         return self.records.get(seller, _NO_RECORD)
 
     def exposure_msat(self, seller: str) -> int:
-        """The most to risk on one job. A stranger can never take much more than it has earned."""
+        """The most to risk at once. A stranger can never take much more than it has earned."""
         if seller in self.roster().members:
             return MAX_MSAT
         return self.new_seller_msat + self.record(seller).paid_msat

@@ -66,6 +66,9 @@ class Purchase:
     started: bool = False
     quiet_since: float = 0
     nudge_at: float = 0
+    recalled_at: float = 0
+    missing_at: float = 0
+    """When the relays were last found to hold no receipt for the award."""
     retry_at: float = 0
     give_up_at: float = 0
     cancelled_at: float | None = None
@@ -114,6 +117,20 @@ class Heard:
 
 
 @dataclass(frozen=True, slots=True)
+class Recalled:
+    """The relays have answered a `Recall`, and any receipt that they held has been passed in."""
+
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Observed:
+    """News of one of a verified job's runs."""
+
+    event: RunEvent
+
+
+@dataclass(frozen=True, slots=True)
 class Held:
     trade: str
     payment: str
@@ -131,6 +148,8 @@ class Examined:
     ending: Ending
     paid_msat: int
     usage: Usage | None = None
+    excess_msat: int = 0
+    """What the seller took beyond its bill."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +181,8 @@ Input = (
     | Resumed
     | Reconnected
     | Heard
+    | Recalled
+    | Observed
     | Held
     | NotHeld
     | Delivery
@@ -191,6 +212,7 @@ class Recall:
     """Look on the relays for a receipt that came while nobody was listening."""
 
     award: Award
+    at: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,7 @@ PATIENCE_S = 10.0
 """How long a job that no seller has answered waits on silent relays or nodes."""
 _FIRST_OFFER_S = 2.0
 _LONGEST_RETRY_S = 5.0
+_FIRST_ROUNDS = 500_000
 
 
 def seek(turn: Turn) -> None:
@@ -69,6 +70,13 @@ def on_decline(turn: Turn, seller: str, decline: Decline) -> None:
         turn.refuse(seller, f"declined, as {decline.reason}")
 
 
+def back_off(turn: Turn, trade: str) -> None:
+    pause_s = min(0.02 * 2 ** min(turn.purchase.round, 10), _LONGEST_RETRY_S)
+    jitter = 0.5 + zlib.crc32(trade.encode()) / 2**32
+    turn.purchase.retry_at = turn.now + pause_s * jitter
+    turn.wake(turn.purchase.retry_at)
+
+
 def _ask(turn: Turn) -> None:
     purchase, job = turn.purchase, turn.job
     skip = {*purchase.refusals, *([purchase.award.seller] if purchase.award else [])}
@@ -78,7 +86,9 @@ def _ask(turn: Turn) -> None:
     if not candidates:
         _find_nobody(turn)
         return
-    with_room = [one for one in candidates if job.parent or not one.is_full]
+    with_room = [
+        one for one in candidates if (job.parent or not one.is_full) and _is_trusted(turn, one)
+    ]
     if not with_room:
         purchase.answered = True
         turn.effects.append(AwaitRoom())
@@ -96,8 +106,10 @@ def _ask(turn: Turn) -> None:
 def _new_round(turn: Turn, bid: int, sellers: list[str]) -> tuple[str, Event]:
     purchase, job, view = turn.purchase, turn.job, turn.view
     purchase.round += 1
+    # A keyed job's id comes back once the job is pruned, but its trades must never be repeated.
+    number = int(job.nonce[:8], 16) % _FIRST_ROUNDS + purchase.round
     ask = Ask(
-        trade=f"{job.id}.{purchase.round}",
+        trade=f"{job.id}.{number}",
         commit=sha256(job.encode()),
         executor=job.executor,
         bid=bid,
@@ -119,7 +131,8 @@ def _judge(turn: Turn, auction: Auction) -> None:
     def rank(one: Candidate) -> tuple[object, ...]:
         return replace(one, busy=max(one.busy, awarded[one.seller])).rank
 
-    best = min(auction.bids, key=lambda bid: rank(bid.candidate), default=None)
+    bids = [bid for bid in auction.bids if _is_trusted(turn, bid.candidate)]
+    best = min(bids, key=lambda bid: rank(bid.candidate), default=None)
     contested = any(best is None or rank(one) < rank(best.candidate) for one in auction.awaited)
     if contested and not turn.is_due(auction.closes_at):
         return
@@ -129,12 +142,26 @@ def _judge(turn: Turn, auction: Auction) -> None:
     if best:
         _award(turn, auction.trade, auction.ask, best.candidate, patient=True, lock=best.lock)
         return
-    pause_s = min(0.02 * 2 ** min(turn.purchase.round, 10), _LONGEST_RETRY_S)
-    jitter = 0.5 + zlib.crc32(auction.trade.encode()) / 2**32
-    turn.purchase.retry_at = turn.now + pause_s * jitter
-    turn.wake(turn.purchase.retry_at)
+    back_off(turn, auction.trade)
     if auction.awaited:
         _blame_silence(turn, [one.seller for one in auction.awaited])
+
+
+def _stake(turn: Turn, seller: Candidate) -> tuple[int, int]:
+    """The hold that a seller would get, and the most that could leave the buyer for it."""
+    job, limit = turn.job, turn.unspent_msat
+    if job.pay == "cashu":
+        limit = min(limit, turn.view.directory.exposure_msat(seller.seller))
+    is_leaf = job.executor != "agent" or job.depth == job.max_depth
+    return min(limit, cost_msat(job.fuel_max, seller.rate)) if is_leaf else limit, limit
+
+
+def _is_trusted(turn: Turn, seller: Candidate) -> bool:
+    """Whether one more hold would keep all that is locked to a seller within its exposure."""
+    directory = turn.view.directory
+    if turn.job.pay != "cashu" or not (locked_msat := directory.locked_msat[seller.seller]):
+        return True
+    return locked_msat + _stake(turn, seller)[0] <= directory.exposure_msat(seller.seller)
 
 
 def _award(
@@ -143,11 +170,7 @@ def _award(
     """A standing offer has no lock, and so needs no hold before it is accepted."""
     purchase, job = turn.purchase, turn.job
     turn.abandon_award()
-    limit = turn.unspent_msat
-    if job.pay == "cashu":
-        limit = min(limit, turn.view.directory.exposure_msat(winner.seller))
-    is_leaf = job.executor != "agent" or job.depth == job.max_depth
-    hold = min(limit, cost_msat(job.fuel_max, winner.rate)) if is_leaf else limit
+    hold, limit = _stake(turn, winner)
     payment = "" if lock is None else None
     award = Award(trade, ask, winner.seller, winner.rate, hold, limit, patient, lock or "", payment)
     purchase.award = award
@@ -192,7 +215,7 @@ def _wait_or_give_up(turn: Turn, what: str, message: str) -> None:
     purchase = turn.purchase
     turn.wake(turn.now + 1)
     has_paid = purchase.award is not None and bool(purchase.award.payment)
-    if not (purchase.answered or has_paid) and turn.is_due(purchase.give_up_at):
+    if not (purchase.answered or has_paid) and turn.is_overdue(purchase.give_up_at):
         turn.give_up("unserved", "no_seller", message)
     elif turn.now >= purchase.created_at + 1:
         turn.wait_for(what)

@@ -111,12 +111,17 @@ class Deliver:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """See that a relay has the receipt, if there is one, and then claim its cost at the mint."""
+    """See that a relay has the receipt, and then claim its cost at the mint."""
 
-    finished: Finished | None
+    finished: Finished
 
 
-Effect = Send | Book | Wake | Work | Stop | Inform | Deliver | Claim
+@dataclass(frozen=True, slots=True)
+class GiveBack:
+    """Release the buyer's hold, which would otherwise stay locked until its locktime."""
+
+
+Effect = Send | Book | Wake | Work | Stop | Inform | Deliver | Claim | GiveBack
 
 
 def sale_key(buyer: str, trade: str) -> str:
@@ -179,7 +184,7 @@ def _working(sale: Sale, signal: Input, now: float) -> list[Effect]:
         case Bounced():
             reason = signal.reason[:2000]
             sale.declined = Decline(trade=sale.trade, reason=reason, for_now=signal.for_now)
-            give_back: list[Effect] = [Claim(None)] if sale.payment else []
+            give_back: list[Effect] = [GiveBack()] if sale.payment else []
             return [*_close(sale, paid=False), Stop(), Send(sale.buyer, sale.declined), *give_back]
         case Extended():
             sale.setup_s = min(max(sale.setup_s, signal.setup_s), MAX_SETUP_S)

@@ -5,11 +5,13 @@ from typing import Literal
 
 from askmesh.market.effects import Book, Send
 from askmesh.market.orders import Ending
-from askmesh.market.purchase import Award, Effect, Purchase, Tell, View
+from askmesh.market.purchase import Award, Effect, Purchase, Recall, Tell, View
 from askmesh.protocol.chat import Usage
 from askmesh.protocol.messages import Settled
 from askmesh.protocol.progress import MAX_EVENT_CHARS, RunEvent
 from askmesh.protocol.reports import Failure, Status
+
+_RECALL_AGAIN_S = 2.0
 
 
 class Turn:
@@ -33,6 +35,25 @@ class Turn:
         if self.now < at:
             self.wake(at)
         return self.now >= at
+
+    def is_overdue(self, at: float) -> bool:
+        """Whether the time has come, and the relays have since been searched for a receipt.
+
+        Silence proves nothing: a laptop wakes with connections that are dead, but look sound.
+        """
+        purchase, award = self.purchase, self.purchase.award
+        if not self.is_due(at):
+            return False
+        if award is None or award.payment is None or purchase.missing_at >= at:
+            return True
+        if purchase.recalled_at < at or self.now >= purchase.recalled_at + _RECALL_AGAIN_S:
+            self.recall(award)
+        self.wake(purchase.recalled_at + _RECALL_AGAIN_S)
+        return False
+
+    def recall(self, award: Award) -> None:
+        self.purchase.recalled_at = self.now
+        self.effects.append(Recall(award, self.now))
 
     def tell(self, event: RunEvent) -> None:
         self.purchase.events += 1

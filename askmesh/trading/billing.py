@@ -11,9 +11,9 @@ from askmesh.limits import MAX_DOCUMENT_BYTES, MAX_INLINE_BYTES, MAX_STDERR_BYTE
 from askmesh.market.purchase import Purchase
 from askmesh.market.seller import Finished, Sale
 from askmesh.ports import Blobs, Outcome, Trade
-from askmesh.protocol.jobs import cost_msat
+from askmesh.protocol.jobs import bill_msat, cost_msat
 from askmesh.protocol.receipts import Receipt, Report, seal
-from askmesh.protocol.reports import SELLER_FAULTS, Failure
+from askmesh.protocol.reports import Failure
 from askmesh.trading.desk import Desk
 
 _UPLOAD_PATIENCE_S = 30.0
@@ -27,8 +27,8 @@ async def bill(
     fuel_used: int,
     children: Sequence[Purchase],
 ) -> Finished:
-    """If the result cannot be stored, the receipt says so instead, and bills nothing."""
-    write = partial(_write, desk, sale, fuel_used)
+    """If the result cannot be stored, the receipt says so instead, as the node's own fault."""
+    write = partial(_write, desk, sale, fuel_used, sum(child.paid_msat for child in children))
     give_up_at = desk.clock.now() + _UPLOAD_PATIENCE_S
     pause_s = 0.1
     while True:
@@ -47,6 +47,7 @@ async def _write(
     desk: Desk,
     sale: Sale,
     fuel_used: int,
+    children_msat: int,
     outcome: Outcome,
     error: Failure | None,
     children: Sequence[Purchase],
@@ -57,10 +58,8 @@ async def _write(
     text = report.model_copy(update={"children": proofs}).encode()
     if len(text) > MAX_DOCUMENT_BYTES - 64:
         raise AskmeshError(f"its report is over {MAX_DOCUMENT_BYTES} bytes")
-    children_msat = sum(child.paid_msat for child in children)
-    cost = cost_msat(fuel_used, sale.rate) + children_msat
-    if error and error.code in SELLER_FAULTS:
-        cost = 0
+    cost = bill_msat(sale.job, error, cost_msat(fuel_used, sale.rate), children_msat)
+    unproven_msat = children_msat - sum(ending.cost_msat for ending in endings)
     trade = Trade(sale.trade, sale.buyer, desk.keys.public)
     key = desk.settlement(sale.job.pay).key(trade) if cost else None
     receipt = Receipt(
@@ -73,7 +72,7 @@ async def _write(
         output_sha256=report.output.sha256,
         fuel_used=fuel_used,
         rate=sale.rate,
-        fees_msat=children_msat - sum(ending.cost_msat for ending in endings),
+        fees_msat=unproven_msat if sale.job.pay == "cashu" else 0,
         cost_msat=cost,
         profile=outcome.profile,
         report=await desk.blobs.put(seal(text, key) if key else text),

@@ -6,11 +6,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 from askmesh.errors import AskmeshError, StorageError, Unavailable
 from askmesh.market import buyer
-from askmesh.market.effects import Resumed, Tick
+from askmesh.market.effects import Book, Resumed, Tick
 from askmesh.market.orders import Order
 from askmesh.market.purchase import (
     AwaitRoom,
@@ -30,6 +31,7 @@ from askmesh.market.purchase import (
     Publish,
     Purchase,
     Recall,
+    Recalled,
     Reconnected,
     Tell,
     View,
@@ -45,7 +47,7 @@ from askmesh.protocol.results import Result
 from askmesh.storage.database import transaction
 from askmesh.trading import ledger
 from askmesh.trading.desk import Desk
-from askmesh.trading.driver import Driver
+from askmesh.trading.driver import Driver, tally
 from askmesh.trading.examining import examine
 from askmesh.trading.purchases import Purchases, as_paid
 from askmesh.trading.sellers import Sellers
@@ -88,7 +90,8 @@ class Buying(Driver[Purchase, Input, Effect]):
         self._cross_check = cross_check
         self._results: dict[str, Result] = {}
         self._awaiting_room: dict[str, None] = {}
-        self._to_recall: list[str] = []
+        self._to_recall: dict[str, Recall] = {}
+        self._unsaved_cancels: list[str] = []
 
     def start(self, order: Order) -> None:
         """Buy a job whose id is new."""
@@ -103,6 +106,7 @@ class Buying(Driver[Purchase, Input, Effect]):
             self.feed(job_id, Withdrawn())
         elif self.purchases.owner(job_id):
             self.desk.store.execute("INSERT OR IGNORE INTO cancels VALUES (?)", job_id)
+        self.desk.store.first(lambda error: self._unsaved_cancels.append(job_id) if error else None)
 
     def adopt(self, job_id: str) -> bool:
         """Drive an open purchase here if its process is gone. Says whether it is driven here."""
@@ -119,6 +123,10 @@ class Buying(Driver[Purchase, Input, Effect]):
         )
 
     def obey_cancels(self) -> None:
+        """Those from the home's other processes, and this one's own that it could not save."""
+        while self._unsaved_cancels:
+            self.cancel(self._unsaved_cancels[-1])
+            self._unsaved_cancels.pop()
         for (job_id,) in self.desk.store.db.execute("SELECT job FROM cancels").fetchall():
             if job_id in self.states or not self.purchases.owner(job_id):
                 self.feed(job_id, Withdrawn())
@@ -136,13 +144,19 @@ class Buying(Driver[Purchase, Input, Effect]):
         self._route(event.pubkey, delivery.receipt.trade, delivery)
 
     def on_taken(self, trade: Trade, msat: int) -> None:
-        """A seller has claimed a hold. Unless a receipt for it is still awaited, that is theft."""
-        purchase = self.find(job_of(trade.id))
-        is_current = purchase and purchase.award and purchase.award.trade == trade.id
-        if not is_current and not ledger.was_paid(self.desk.store.db, trade.seller, trade.id):
-            self.sellers.block(
-                trade.seller, f"it took {msat} msat for {trade.id} with no result", None
-            )
+        """A seller has claimed a hold. For a trade that was given up, that money is lost."""
+        purchase, store = self.find(job_of(trade.id)), self.desk.store
+        if purchase and purchase.award and purchase.award.trade == trade.id:
+            return  # its receipt is still to be read
+        loss = f"{trade.id}.taken"  # the trade itself has been voided
+        if any(ledger.was_paid(store.db, trade.seller, name) for name in (trade.id, loss)):
+            return
+        for kind in ("reserve", "settle"):
+            line = Book("buy", kind, trade.seller, loss, msat, "cashu")
+            store.stage(partial(ledger.book, store.db, line, self.desk.clock.now()))
+        if not (purchase and purchase.cancelled_at):  # or it took the price of the burnt fuel
+            reason = f"it took {msat} msat for {trade.id} with no result"
+            self.sellers.block(trade.seller, reason, None)
 
     def _route(self, seller: str, trade: str, signal: Heard | Delivery) -> None:
         purchase = self.states.get(job_of(trade))
@@ -193,17 +207,20 @@ class Buying(Driver[Purchase, Input, Effect]):
         self.purchases.save(state, self._presence.token, self.desk.clock.now())
 
     def _moved(self, key: str, old: Purchase | None, new: Purchase | None) -> None:
+        directory = self.sellers.directory
         left, joined = _seller_at_work(old), _seller_at_work(new)
-        if left == joined:
-            return
-        awarded = self.sellers.directory.awarded
-        if joined:
-            awarded[joined] += 1
+        freed, locked = _ecash_award(old), _ecash_award(new)
+        if joined or new is None:
             self._awaiting_room.pop(key, None)
-        if left:
-            awarded[left] -= 1
-            if self._awaiting_room:
-                asyncio.get_running_loop().call_soon(self._use_room)
+        if left == joined and freed is locked:
+            return
+        for seller, award, sign in ((left, freed, -1), (joined, locked, 1)):
+            if seller:
+                tally(directory.awarded, seller, sign)
+            if award:
+                tally(directory.locked_msat, award.seller, sign * award.hold_msat)
+        if self._awaiting_room and ((left and left != joined) or (freed and not locked)):
+            asyncio.get_running_loop().call_soon(self._use_room)
 
     def _use_room(self) -> None:
         while self._awaiting_room:
@@ -221,11 +238,11 @@ class Buying(Driver[Purchase, Input, Effect]):
                     self.sellers.mark_silent(effect.seller)
                 case Block():
                     self.sellers.block(effect.seller, effect.reason, effect.evidence)
-                case AwaitRoom():
+                case AwaitRoom() if new.ending is None:
                     self._awaiting_room[key] = None
         ending = new.ending
         if ending and not old.ending and ending.status == "completed" and ending.seller:
-            self.sellers.credit(ending.seller, new.paid_msat)
+            self.sellers.credit(ending.seller, ending.cost_msat)
 
     def _act(self, key: str, state: Purchase, effects: list[Effect]) -> None:
         events = []
@@ -236,13 +253,16 @@ class Buying(Driver[Purchase, Input, Effect]):
                 case Publish():
                     self.desk.post.publish(effect.event)
                 case MakeHold():
-                    self.desk.spawn(self._hold(state, effect.award))
+                    hold = partial(self._hold, state, effect.award)
+                    self._spawn_once(f"hold {effect.award.trade}", hold)
                 case Examine():
-                    self.desk.spawn(self._examine(state, effect))
+                    check = partial(self._examine, state, effect)
+                    self._spawn_once(f"examine {effect.proof.event.id}", check)
                 case Recall():
-                    self._recall(effect.award)
+                    self._to_recall[key] = effect
+                    self._spawn_once("recall", self._fetch_receipts)
                 case CrossCheck():
-                    self.desk.spawn(self._conclude(state))
+                    self._spawn_once(f"check {key}", partial(self._conclude, state))
                 case CancelRuns():
                     for run in self.purchases.parts_of(key):
                         self.cancel(run.order.job.id)
@@ -287,8 +307,10 @@ class Buying(Driver[Purchase, Input, Effect]):
         self.feed(job_id, findings.outcome)
         if findings.bodies:
             store.stage(partial(self.purchases.keep, job_id, findings.bodies))
-        if (result := findings.result) and self.states[job_id].ending:
-            self._results[job_id] = result
+        ending = self.states[job_id].ending
+        if (result := findings.result) and ending and ending.proof:
+            if job_id in self.followers:
+                self._results[job_id] = result
             if purchase.order.conversation and result.conversation and result.status == "completed":
                 text = base64.b64encode(result.conversation).decode()
                 store.stage(
@@ -301,25 +323,28 @@ class Buying(Driver[Purchase, Input, Effect]):
         except StorageError:
             self.resume_later(purchase.order.job.id)
 
-    def _recall(self, award: Award) -> None:
-        keys = self.desk.keys
-        if not self._to_recall:
-            self.desk.spawn(self._fetch_receipts())
-        self._to_recall.append(receipt_tag(keys, award.seller, keys.public, award.trade))
-
     async def _fetch_receipts(self) -> None:
-        tags, self._to_recall = self._to_recall, []
-        for start in range(0, len(tags), _RECALL_BATCH):
-            wanted = {"kinds": [int(Kind.RECEIPT)], "#d": tags[start : start + _RECALL_BATCH]}
+        """One query at a time, since a relay allows few subscriptions."""
+        keys = self.desk.keys
+        while job_ids := list(islice(self._to_recall, _RECALL_BATCH)):
+            recalls = [self._to_recall.pop(job_id) for job_id in job_ids]
+            awards = (recall.award for recall in recalls)
+            tags = [receipt_tag(keys, one.seller, keys.public, one.trade) for one in awards]
             try:
-                events = await self.desk.relay.query([wanted])
+                events = await self.desk.relay.query([{"kinds": [int(Kind.RECEIPT)], "#d": tags}])
             except Unavailable:
-                return  # the machines ask again
+                continue  # the machines ask again
             for event in events:
                 try:
                     self.on_receipt(event)
                 except AskmeshError as error:
                     log.info("dropped a receipt from %s: %s", event.pubkey[:8], error)
+            for job_id, recall in zip(job_ids, recalls, strict=True):
+                self.feed(job_id, Recalled(recall.at))
+
+
+def _ecash_award(purchase: Purchase | None) -> Award | None:
+    return purchase.award if purchase and purchase.order.job.pay == "cashu" else None
 
 
 def _seller_at_work(purchase: Purchase | None) -> str | None:

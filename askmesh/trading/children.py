@@ -45,6 +45,10 @@ class Children:
         for purchase in buying.purchases.parts_of(sale.key) if sale.runs > 1 else ():
             self._note(purchase)
 
+    @property
+    def paid_msat(self) -> int:
+        return sum(child.paid_msat for child in self._bought.values())
+
     async def ask(self, parent: Task, calls: Sequence[Child], time_left_s: float) -> list[Result]:
         desk = self._buying.desk
         ids = [
@@ -57,6 +61,7 @@ class Children:
         }
         bodies = {job_id: await desk.blobs.put(call.task.encode()) for job_id, call in new.items()}
         # Nothing is awaited from here until every child's budget is reserved.
+        new = {job_id: call for job_id, call in new.items() if job_id not in self._bought}
         refusals = self._start(new, bodies, time_left_s)
         endings = [
             self._refused(job_id, call.task, refusals[job_id])
@@ -130,7 +135,8 @@ class Children:
     def _note(self, child: Purchase) -> None:
         job = child.order.job
         self._bought[job.id] = child
-        self._budget.commit(job.id, child.paid_msat if child.ending else job.budget_msat)
+        gone_msat = child.paid_msat + child.at_risk_msat
+        self._budget.commit(job.id, gone_msat if child.ending else job.budget_msat)
 
     async def _end(self, job_id: str) -> Result:
         job = self._bought[job_id].order.job

@@ -2,6 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
@@ -30,7 +32,10 @@ class Driver(ABC, Generic[State, Input, Effect]):
         self.desk = desk
         self.states: dict[str, State] = {}
         self._saved: dict[str, State | None] = {}  # for each state that has moved on since
+        self._lost: dict[str, State] = {}  # undone, and not yet reported
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._retries: dict[str, asyncio.TimerHandle] = {}
+        self._under_way: set[str] = set()
         self._is_closed = False
 
     @abstractmethod
@@ -78,39 +83,58 @@ class Driver(ABC, Generic[State, Input, Effect]):
                 store.stage(partial(ledger.book, store.db, effect, now))
             elif isinstance(effect, Wake):
                 wake_at = effect.at
-        self._set_timer(key, None if wake_at is None else wake_at - now, Tick())
+        self._set_timer(key, None if wake_at is None else wake_at - now)
         self._stage(key, old, new, effects)
         store.then(partial(self._after_save, key, new, effects))
 
     def resume_later(self, key: str) -> None:
         """Try again what this machine's own trouble, such as a full disk, has cut short."""
-        self._set_timer(key, RETRY_SAVE_S, Resumed())
+        if key in self.states and key not in self._retries and not self._is_closed:
+            loop = asyncio.get_running_loop()
+            self._retries[key] = loop.call_later(RETRY_SAVE_S, self._resume, key)
 
     def close(self) -> None:
         self._is_closed = True
-        for timer in self._timers.values():
+        for timer in (*self._timers.values(), *self._retries.values()):
             timer.cancel()
+
+    def _resume(self, key: str) -> None:
+        del self._retries[key]
+        self.feed(key, Resumed())
+
+    def _spawn_once(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        """`Resumed` repeats every effect that is owed, also one that is still under way."""
+
+        async def run() -> None:
+            try:
+                await work()
+            finally:
+                self._under_way.discard(name)
+
+        if name not in self._under_way:
+            self._under_way.add(name)
+            self.desk.spawn(run())
 
     def _mark(self, key: str, saved: State | None) -> None:
         if key not in self._saved:
             self._saved[key] = saved
             self.desk.store.stage(lambda: self._save(self.states[key]))
-            self.desk.store.then(partial(self._settle, key))
+            self.desk.store.first(partial(self._settle, key))
 
     def _settle(self, key: str, error: StorageError | None) -> None:
         saved = self._saved.pop(key)
         if error:
-            lost = self.states[key]
+            self._lost[key] = self.states[key]
             self._set(key, saved)
-            self._set_timer(key, None, Tick())
-            self._unsaved(key, lost, error)
+            self._set_timer(key, None)
 
     def _after_save(
         self, key: str, state: State, effects: list[Effect], error: StorageError | None
     ) -> None:
         if error:
-            if key in self.states and key not in self._timers:
-                self.resume_later(key)
+            if lost := self._lost.pop(key, None):
+                self._unsaved(key, lost, error)
+            self.resume_later(key)
             return
         for effect in effects:
             if isinstance(effect, Send):
@@ -123,14 +147,23 @@ class Driver(ABC, Generic[State, Input, Effect]):
         old = self.states.get(key)
         if state is None:
             self.states.pop(key, None)
+            if retry := self._retries.pop(key, None):
+                retry.cancel()
         else:
             self.states[key] = state
         self._moved(key, old, state)
 
-    def _set_timer(self, key: str, delay_s: float | None, signal: Input | Tick | Resumed) -> None:
+    def _set_timer(self, key: str, delay_s: float | None) -> None:
         if timer := self._timers.pop(key, None):
             timer.cancel()
         if delay_s is not None:
             # The loop's timers may fire a millisecond early.
             loop = asyncio.get_running_loop()
-            self._timers[key] = loop.call_later(delay_s + 0.002, self.feed, key, signal)
+            self._timers[key] = loop.call_later(delay_s + 0.002, self.feed, key, Tick())
+
+
+def tally(counter: Counter[str], key: str, amount: int) -> None:
+    """Add to a running total, and keep no entry for a total of nothing."""
+    counter[key] += amount
+    if not counter[key]:
+        del counter[key]

@@ -60,7 +60,7 @@ async def examine(desk: Desk, purchase: Purchase, award: Award, proof: Proof) ->
         receipt.output_sha256,
         proof,
     )
-    return Findings(Examined(ending, paid.msat, result.usage), result, bodies)
+    return Findings(Examined(ending, paid.msat, result.usage, paid.excess_msat), result, bodies)
 
 
 def _check_contract(purchase: Purchase, result: Result) -> None:

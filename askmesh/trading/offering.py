@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from askmesh.errors import StorageError
 from askmesh.protocol.events import Event
 from askmesh.protocol.offers import Offer, sign_offer
 from askmesh.storage.shelf import Shelf
@@ -31,10 +32,14 @@ class Offering:
     async def keep_up(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), RENEW_S)
+                async with asyncio.timeout(RENEW_S):
+                    await self._changed.wait()
             self._changed.clear()
             if self._desk.relay.online and not self._is_withdrawn:
-                self._desk.relay.send(self.signed())
+                offer = self.signed()
+                with suppress(StorageError):
+                    await self._desk.store.saved()
+                self._desk.relay.send(offer)
 
     def withdraw(self) -> None:
         self._is_withdrawn = True

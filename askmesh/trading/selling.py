@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
-from askmesh.errors import Invalid, StorageError, Unavailable
+from askmesh.errors import AskmeshError, Invalid, StorageError, Unavailable
 from askmesh.limits import DAY_S
 from askmesh.market import admission, seller
 from askmesh.market.admission import Standing
@@ -17,6 +18,7 @@ from askmesh.market.seller import (
     Deliver,
     Effect,
     Finished,
+    GiveBack,
     Inform,
     Input,
     Sale,
@@ -26,7 +28,7 @@ from askmesh.market.seller import (
 from askmesh.ports import Trade
 from askmesh.protocol.asks import read_ask
 from askmesh.protocol.events import Event
-from askmesh.protocol.jobs import Job
+from askmesh.protocol.jobs import Job, cost_msat
 from askmesh.protocol.messages import Accept, Decline, Quote, Settled, ToSeller
 from askmesh.protocol.nip19 import decode_key
 from askmesh.protocol.offers import Offer
@@ -34,7 +36,7 @@ from askmesh.protocol.receipts import sign_public_receipt, sign_receipt
 from askmesh.protocol.wire import Pay
 from askmesh.trading import ledger
 from askmesh.trading.audit import Entry
-from askmesh.trading.driver import Driver
+from askmesh.trading.driver import Driver, tally
 from askmesh.trading.work import NO_DISK, Work, Workshop
 
 log = logging.getLogger(__name__)
@@ -51,7 +53,9 @@ class Selling(Driver[Sale, Input, Effect]):
         self.works: dict[str, Work] = {}
         self.declined = 0
         self._is_draining = False
-        self._held_msat: Counter[str | None] = Counter()
+        self._held_msat: Counter[str] = Counter()
+        self._admitted: set[str] = set()  # but not yet saved, so that no slot counts them
+        self._spoiled: set[str] = set()  # by a failed save, and still to be closed
         self._working = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -61,11 +65,14 @@ class Selling(Driver[Sale, Input, Effect]):
             self.drive(sale.key, sale, Resumed())
 
     def adopt_purchases(self) -> None:
-        """Look after detached jobs, and the children that an earlier daemon bought."""
-        for purchase in self.shop.buying.adopt_all():
-            parent = self.states.get(purchase.order.part_of or "")
-            if purchase.order.job.parent and not (parent and parent.is_working):
-                self.shop.buying.cancel(purchase.order.job.id)
+        """Look after what dead processes left, and cancel any child whose parent has ended."""
+        buying = self.shop.buying
+        buying.adopt_all()
+        for job_id, child in list(buying.states.items()):
+            if child.order.job.parent and child.cancelled_at is None:
+                parent = self.states.get(child.order.part_of or "")
+                if not (parent and parent.is_working):
+                    buying.cancel(job_id)
 
     async def drain(self) -> None:
         """Take no more work, hand back what has not begun, and wait for the rest."""
@@ -78,9 +85,11 @@ class Selling(Driver[Sale, Input, Effect]):
 
     def on_ask(self, event: Event) -> None:
         ask = read_ask(event)
-        standing = self._standing(
-            event.pubkey, ask.pay, is_child=event.pubkey == self.desk.keys.public
+        wanted_msat, is_own = (
+            cost_msat(ask.fuel_max, ask.bid),
+            event.pubkey == self.desk.keys.public,
         )
+        standing = self._standing(event.pubkey, ask.pay, wanted_msat, is_child=is_own)
         if decline := admission.decline_ask(event, ask, standing):
             self._decline(event.pubkey, decline)
             return
@@ -127,20 +136,27 @@ class Selling(Driver[Sale, Input, Effect]):
             self._decline(buyer, Decline(trade=accept.trade, reason=error.message))
             return
         is_own_child = job.parent is not None and buyer == self.desk.keys.public
-        standing = self._standing(buyer, job.pay, is_child=is_own_child)
+        standing = self._standing(buyer, job.pay, accept.hold_msat, is_child=is_own_child)
         if decline := admission.decline_accept(accept, ask, job, standing):
             self._decline(buyer, decline)
+            if accept.payment and self.offer.mints and self._is_served(buyer):
+                self._give_back(buyer, accept.trade, accept.payment)
             return
         account, _ = self._allowance(buyer, job.pay)
         sale = seller.new_sale(accept, job, account, standing, self.desk.clock.now())
+        self._admitted.add(sale.key)
         self.drive(sale.key, sale, Resumed(), is_new=True)
+        self.desk.store.then(lambda _: self._admitted.discard(sale.key))
+
+    def _is_served(self, buyer: str) -> bool:
+        return self.offer.open or buyer in self.desk.members.roster.members
 
     def _decline(self, buyer: str, decline: Decline) -> None:
         self.declined += 1
         log.debug("declined %s from %s: %s", decline.trade, buyer[:8], decline.reason)
         self.desk.post.send(buyer, decline, urgent=buyer in self.desk.members.roster.members)
 
-    def _standing(self, buyer: str, pay: Pay, *, is_child: bool) -> Standing:
+    def _standing(self, buyer: str, pay: Pay, wanted_msat: int, *, is_child: bool) -> Standing:
         stamp = self.desk.clock.stamp()
         account, left_msat = self._allowance(buyer, pay)
         if account and left_msat is not None:
@@ -150,10 +166,11 @@ class Selling(Driver[Sale, Input, Effect]):
             stamp=stamp,
             not_member=self.desk.members.roster.refusal(buyer),
             draining=self._is_draining and not is_child,
-            busy=self.shop.slots.busy,
+            busy=self.shop.slots.busy + len(self._admitted),
             running=self._working,
             allowance_msat=left_msat,
-            held_msat=self._held_msat[account],
+            held_msat=self._held_msat[account] if account else 0,
+            wanted_msat=wanted_msat,
         )
 
     def _allowance(self, buyer: str, pay: Pay) -> tuple[str | None, int | None]:
@@ -169,8 +186,10 @@ class Selling(Driver[Sale, Input, Effect]):
         return buyer, node.daily_cap_msat
 
     def _step(self, state: Sale, signal: Input | Tick | Resumed) -> tuple[Sale, list[Effect]]:
-        if isinstance(signal, Resumed) and state.key in self.works:
-            signal = Bounced(NO_DISK, for_now=False) if self.works[state.key].is_void else Tick()
+        if isinstance(signal, Resumed | Finished) and state.key in self._spoiled:
+            signal = Bounced(NO_DISK, for_now=False)
+        elif isinstance(signal, Resumed) and state.is_working and state.key in self.works:
+            signal = Tick()
         return seller.step(state, signal, self.desk.clock.now())
 
     def _save(self, state: Sale) -> None:
@@ -180,7 +199,10 @@ class Selling(Driver[Sale, Input, Effect]):
         for sale, sign in ((old, -1), (new, 1)):
             if sale and sale.is_working:
                 self._working += sign
-                self._held_msat[sale.account] += sign * sale.budget_msat
+                if sale.account:
+                    tally(self._held_msat, sale.account, sign * sale.budget_msat)
+        if new is None:
+            self._spoiled.discard(key)
         if self._working:
             self._idle.clear()
         else:
@@ -197,43 +219,60 @@ class Selling(Driver[Sale, Input, Effect]):
                 Entry(now, job.id, "end", {"status": done.status, "cost_msat": done.cost_msat})
             )
             log.info("%s job %s", job.executor, done.status, extra={"job": job.id})
-            # A buyer that walks away from running work has still used its allowance.
-            work = self.works.get(key)
-            used_msat = done.cost_msat if new.finished else work.spent_msat if work else 0
-            if new.account and used_msat:
-                store.stage(partial(ledger.use, store.db, new.account, used_msat, int(now)))
+            self._use(new.account, done.cost_msat)
+
+    def _use(self, account: str | None, msat: int) -> None:
+        """Draw on an allowance. Until that is saved, it counts as held."""
+        if account and msat:
+            store = self.desk.store
+            store.stage(partial(ledger.use, store.db, account, msat, self.desk.clock.stamp()))
+            tally(self._held_msat, account, msat)
+            store.first(lambda _: tally(self._held_msat, account, -msat))
 
     def _act(self, key: str, state: Sale, effects: list[Effect]) -> None:
         for effect in effects:
             match effect:
                 case seller.Work():
                     self.works[key] = Work(self.shop, state, partial(self.feed, key))
-                    self.desk.spawn(self._work(key))
+                    self.desk.spawn(self._work(key, state.account))
                 case Stop() if key in self.works:
                     self.works[key].stop(void=not state.is_open)
                 case Inform() if key in self.works:
                     self.works[key].reporter.answer(effect.status)
                 case Deliver():
-                    for event in self._receipts(state, effect.finished):
-                        self.desk.post.publish(event)
+                    self._deliver(state, effect.finished)
                 case Claim():
-                    self.desk.spawn(self._claim(state, effect.finished))
+                    self._spawn_once(f"claim {key}", partial(self._claim, state, effect.finished))
+                case GiveBack():
+                    self._give_back(state.buyer, state.trade, state.payment)
 
     def _unsaved(self, key: str, lost: Sale, error: StorageError) -> None:
         """The job in hand goes back to its buyer. A saved result is still delivered."""
         saved = self.states.get(key)
-        if saved is None or saved.is_working:
-            self._decline(lost.buyer, Decline(trade=lost.trade, reason=NO_DISK))
-            if work := self.works.get(key):
-                work.stop(void=True)
+        if saved and saved.finished:
+            if lost.delivered_at > saved.delivered_at:
+                self._deliver(saved, saved.finished)
+            return
+        self._decline(lost.buyer, Decline(trade=lost.trade, reason=NO_DISK))
+        if saved:
+            self._spoiled.add(key)
+        if work := self.works.get(key):
+            work.stop(void=True)
 
-    async def _work(self, key: str) -> None:
+    async def _work(self, key: str, account: str | None) -> None:
+        work = self.works[key]
         try:
-            ending = await self.works[key].run()
+            ending = await work.run()
         finally:
             del self.works[key]
         if ending:
             self.feed(key, ending)
+        if not ((sale := self.states.get(key)) and sale.finished):
+            self._use(account, work.spent_msat)  # walking away from a job does not make it free
+
+    def _deliver(self, sale: Sale, finished: Finished) -> None:
+        for event in self._receipts(sale, finished):
+            self.desk.post.publish(event)
 
     def _receipts(self, sale: Sale, finished: Finished) -> list[Event]:
         keys, stamp = self.desk.keys, self.desk.clock.stamp()
@@ -244,20 +283,31 @@ class Selling(Driver[Sale, Input, Effect]):
             )
         return events
 
-    async def _claim(self, sale: Sale, finished: Finished | None) -> None:
+    def _give_back(self, buyer: str, trade_id: str, payment: str) -> None:
+        """One try will do, since the hold comes back by its locktime in any case."""
+        trade, cashu = Trade(trade_id, buyer, self.desk.keys.public), self.desk.settlement("cashu")
+
+        async def release() -> None:
+            with suppress(AskmeshError):
+                await cashu.check(trade, payment, 0, 0)
+            with suppress(AskmeshError):
+                await cashu.claim(trade, 0)
+
+        if len(self._under_way) < admission.MAX_OPEN_ROOTS:
+            self._spawn_once(f"release {sale_key(buyer, trade_id)}", release)
+
+    async def _claim(self, sale: Sale, finished: Finished) -> None:
         trade, pause_s = Trade(sale.trade, sale.buyer, self.desk.keys.public), 0.25
-        unpublished = self._receipts(sale, finished) if finished else []
+        unpublished = self._receipts(sale, finished)
         while True:
             try:
                 while unpublished:
                     await self.desk.relay.publish(unpublished[0])
                     del unpublished[0]
-                await self.desk.settlement(sale.job.pay).claim(
-                    trade, finished.cost_msat if finished else 0
-                )
+                await self.desk.settlement(sale.job.pay).claim(trade, finished.cost_msat)
             except (Unavailable, StorageError) as error:
                 log.warning("cannot claim yet: %s", error, extra={"job": sale.job.id})
-                if finished is None or self.desk.clock.now() > sale.finished_at + _CLAIM_PATIENCE_S:
+                if self.desk.clock.now() > sale.finished_at + _CLAIM_PATIENCE_S:
                     break
                 await asyncio.sleep(pause_s := min(pause_s * 2, 10))
             except Invalid as error:

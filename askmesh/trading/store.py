@@ -20,6 +20,7 @@ Then = Callable[[StorageError | None], None]
 class _Batch:
     writes: list[Write] = field(default_factory=list)
     entries: list[audit.Entry] = field(default_factory=list)
+    firsts: list[Then] = field(default_factory=list)
     thens: list[Then] = field(default_factory=list)
 
 
@@ -37,6 +38,10 @@ class Store:
     def audit(self, entry: audit.Entry) -> None:
         self._open().entries.append(entry)
 
+    def first(self, callback: Then) -> None:
+        """Like `then`, but ahead of every `then`: for putting memory in line with the disk."""
+        self._open().firsts.append(callback)
+
     def then(self, callback: Then) -> None:
         """Call back once all that is staged is saved, or with the reason why none of it is."""
         self._open().thens.append(callback)
@@ -52,7 +57,7 @@ class Store:
         if batch is None:
             return
         error = self._commit(batch) if batch.writes or batch.entries else None
-        for callback in batch.thens:
+        for callback in batch.firsts + batch.thens:
             try:
                 callback(error)
             except Exception:

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _IMPATIENT_S = 0.5  # a job whose buyer has other sellers goes back after queueing this long
 NO_DISK = "it cannot write to its disk"
+_BUSY = "its slots are busy"
 _CANCELLED = Failure(code="cancelled", message="cancelled by the buyer")
 
 
@@ -93,13 +94,15 @@ class Work:
             return refusal.bounced
         except StorageError:
             return Bounced(NO_DISK, for_now=False)
+        except Exception as error:
+            return Bounced(self._failure(error).message, for_now=False)
         finally:
             self._seat.leave()
             self.reporter.close(flush=False)
 
     @property
     def spent_msat(self) -> int:
-        return cost_msat(self.meter.used, self._sale.rate)
+        return cost_msat(self.meter.used, self._sale.rate) + self._children.paid_msat
 
     def stop(self, *, void: bool) -> None:
         self._is_stopped, self.is_void = True, self.is_void or void
@@ -114,6 +117,8 @@ class Work:
         except _NotRun:
             raise
         except Exception as error:
+            if isinstance(error, TimeoutError) and not (self.has_begun or self._is_stopped):
+                raise _NotRun(_BUSY, for_now=True) from None
             return self._failure(error)
         finally:
             self._timeout = None
@@ -132,11 +137,13 @@ class Work:
                 return Failure(code="invalid_job", message=error.message[:2000])
             case Unavailable() | StorageError():
                 return Failure(code="node", message=error.message[:2000])
-        log.error("an executor failed", exc_info=error, extra={"job": self.job.id})
+        log.error("a job failed unexpectedly", exc_info=error, extra={"job": self.job.id})
         return Failure(code="node", message=f"the node failed with {type(error).__name__}")
 
     async def _begin(self) -> None:
         sale, job = self._sale, self.job
+        if sale.runs > 1 and self._time_left_s() <= 0 and not self._is_stopped:
+            raise JobFailed("node", "the node was down until the job's time had passed")
         trade = Trade(sale.trade, sale.buyer, self._desk.keys.public)
         try:
             settlement = self._desk.settlement(job.pay)
@@ -159,9 +166,11 @@ class Work:
             await self._seat.take()
             return
         try:
-            await asyncio.wait_for(self._seat.take(), _IMPATIENT_S)
+            # Not wait_for, which can swallow a cancel that comes along with the seat.
+            async with asyncio.timeout(_IMPATIENT_S):
+                await self._seat.take()
         except TimeoutError:
-            raise _NotRun("its slots are busy", for_now=True) from None
+            raise _NotRun(_BUSY, for_now=True) from None
 
     def _time_left_s(self) -> float:
         return self._sale.deadline + self.reporter.setup_s - self._desk.clock.now()
