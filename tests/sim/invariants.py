@@ -1,0 +1,201 @@
+"""What must be true of a world, whatever has befallen it."""
+
+import asyncio
+import traceback
+from collections import Counter, defaultdict
+
+from askmesh.market.seeking import PATIENCE_S
+from askmesh.protocol.asks import job_of
+from askmesh.protocol.jobs import TASK_TYPES
+from askmesh.protocol.messages import Decline
+from askmesh.protocol.receipts import receipt_tag
+from askmesh.trading.sales import Sales
+from tests.sim.scripts import script_of
+from tests.sim.world import EPOCH
+
+_QUIET_WITHIN_S = 900
+_STRAGGLERS_S = 15
+_ORPHAN_S = 8  # a failed save is tried again in less
+
+
+class Broken(AssertionError):
+    pass
+
+
+def require(holds, otherwise):
+    if not holds:
+        raise Broken(otherwise)
+
+
+async def watch_children(world):
+    """Run all along: a sound node soon cancels a child whose parent has ended."""
+    seen_s = Counter()
+    while True:
+        await asyncio.sleep(2)
+        orphans = [job_id for process in world.processes for job_id in _orphans(process)]
+        seen_s = Counter({job_id: seen_s[job_id] + 2 for job_id in orphans})
+        for job_id in (job_id for job_id in orphans if seen_s[job_id] > _ORPHAN_S):
+            world.loop.errors.append(Broken(f"the child {job_id} outlives its parent"))
+
+
+def _orphans(process):
+    selling = process.trader.selling
+    if not selling or process.held_back is not None or process.home.write_failures:
+        return
+    for job_id, child in process.buying.states.items():
+        parent = selling.states.get(child.order.part_of)
+        is_wanted = parent and parent.is_working
+        if child.order.job.parent and not is_wanted and child.cancelled_at is None:
+            yield job_id
+
+
+async def check(world):
+    """Wait until all is quiet, and then hold every home to every rule."""
+    give_up_at = world.loop.time() + _QUIET_WITHIN_S
+    while (busy := _busy(world)) and not world.loop.errors:
+        require(world.loop.time() < give_up_at, f"it never ends: {busy}")
+        await asyncio.sleep(1)
+    for error in world.loop.errors:
+        raise Broken("".join(traceback.format_exception(error))) from error
+    books = [Books(home) for home in world.homes]
+    _ledgers_agree(books)
+    for one in books:
+        for rule in (_paid_once, _within_budget, _ends_once, _children_end_first, _none_lost):
+            rule(one)
+        await _results_are_true(one)
+    give_up_at = world.loop.time() + _STRAGGLERS_S
+    while left := [what for process in world.processes for what in _left_in_memory(process)]:
+        require(world.loop.time() < give_up_at, left[0])
+        await asyncio.sleep(0.5)
+
+
+def _busy(world):
+    for home in world.homes:
+        query = """SELECT id FROM purchases WHERE owner IS NOT NULL
+                   UNION ALL SELECT trade FROM sales WHERE is_open"""
+        if row := home.db.execute(query).fetchone():
+            return f"{home.name} has {row[0]} open"
+    for process in world.processes:
+        if process.trader.selling and process.trader.selling.works:
+            return f"{process.token} is at work"
+    return None
+
+
+class Books:
+    """All that one home has saved."""
+
+    def __init__(self, home):
+        self.home, db, sales = home, home.db, Sales(home.db)
+        self.ended_at = dict(db.execute("SELECT id, ended_at FROM purchases"))
+        self.purchases = {job_id: home.purchases.load(job_id) for job_id in self.ended_at}
+        self.sales = [sales.load(*row) for row in db.execute("SELECT buyer, trade FROM sales")]
+        self.trades = defaultdict(list)
+        for side, peer, trade, *line in db.execute(
+            "SELECT side, peer, trade, kind, msat, at FROM ledger ORDER BY rowid"
+        ):
+            self.trades[side, peer, trade].append(line)
+
+
+def _ledgers_agree(books):
+    settled = {"buy": {}, "sell": {}}
+    for one in books:
+        me = one.home.keys.public
+        for (side, peer, trade), lines in one.trades.items():
+            kinds = [kind for kind, _, _ in lines]
+            is_closed_once = kinds in (["reserve", "settle"], ["reserve", "void"])
+            require(is_closed_once, f"{one.home.name} booked {kinds} for {trade}")
+            require(lines[1][1] <= lines[0][1], f"{trade} cost more than was reserved")
+            if kinds[1] == "settle":
+                settled[side][trade, *((me, peer) if side == "buy" else (peer, me))] = lines[1][1]
+    odd = sorted(key[0] for key, _ in settled["buy"].items() ^ settled["sell"].items())
+    require(not odd, f"the ledgers disagree on {odd}")
+
+
+def _paid_once(books):
+    payments = defaultdict(list)
+    for (side, _, trade), (_, (_, msat, _)) in books.trades.items():
+        if side == "buy" and msat:
+            payments[job_of(trade)].append(msat)
+    for job_id, purchase in books.purchases.items():
+        paid = payments[job_id]
+        require(len(paid) <= 1, f"{job_id} was paid twice")
+        is_as_billed = sum(paid) == purchase.paid_msat == purchase.ending.cost_msat
+        require(is_as_billed, f"{job_id} was paid {paid}, which is not its cost")
+
+
+def _within_budget(books):
+    spent = Counter()
+    for job_id, purchase in books.purchases.items():
+        require(purchase.paid_msat <= purchase.order.job.budget_msat, f"{job_id} is over budget")
+        spent[purchase.order.part_of] += purchase.paid_msat
+    billed = Counter()
+    for sale in books.sales:
+        require(spent[sale.key] <= sale.budget_msat, f"{sale.trade}'s children are over budget")
+        billed[sale.account] += sale.finished.cost_msat if sale.finished else 0
+    if (cap_msat := books.home.settings.node.daily_cap_msat) is not None:
+        most_msat = max((msat for account, msat in billed.items() if account), default=0)
+        require(most_msat <= cap_msat, f"{books.home.name} billed {most_msat}, over its daily cap")
+
+
+def _ends_once(books):
+    for job_id, purchase in books.purchases.items():
+        events = books.home.purchases.events(job_id)
+        endings = [(event.number, event.text) for event in events if event.type == "ended"]
+        require(endings == [(len(events), purchase.ending.status)], f"{job_id} ends as {endings}")
+        is_true = purchase.ending.status != "cancelled" or purchase.cancelled_at is not None
+        require(is_true, f"{job_id} ends as cancelled, but nobody cancelled it")
+
+
+def _children_end_first(books):
+    finished_at = {sale.key: sale.finished_at for sale in books.sales if sale.finished}
+    for job_id, child in books.purchases.items():
+        if child.order.part_of in finished_at:
+            is_first = books.ended_at[job_id] <= finished_at[child.order.part_of]
+            require(is_first, f"the child {job_id} outlives its parent")
+
+
+def _none_lost(books):
+    """No job is given up while a receipt that came in time waits on the relay."""
+    home, world = books.home, books.home.world
+    declined = {what.trade for _, _, what in world.story if isinstance(what, Decline)}
+    for (side, seller, trade), (reserve, last) in books.trades.items():
+        purchase = books.purchases.get(job_of(trade))
+        if side == "sell" or trade in declined or last[0] == "settle":
+            continue
+        was_last = last[2] == books.ended_at[job_of(trade)]
+        if purchase.cancelled_at is None and was_last:
+            is_late = purchase.ending.error.code == "timeout"
+            due_at = purchase.deadline if is_late else reserve[2] + PATIENCE_S
+            tag = receipt_tag(home.keys, seller, home.keys.public, trade)
+            stored_at = EPOCH + home.skew_s + world.network.receipts_at.get(tag, float("inf"))
+            require(stored_at >= due_at, f"the result of {trade} was lost")
+
+
+async def _results_are_true(books):
+    home, stored = books.home, {}
+    for job_id, purchase in books.purchases.items():
+        job = purchase.order.job
+        result = stored[job_id] = await home.purchases.result(purchase, purchase.ending)
+        require(result.status == purchase.ending.status, f"{job_id} has two statuses")
+        if result.status == "completed":
+            script = script_of(TASK_TYPES[job.executor].decode(job.task.data))
+            require(result.output == script.output(job_id), f"{job_id} has the wrong output")
+    for told_home, result in home.world.endings:
+        if told_home is home:
+            require(result == stored.get(result.id), f"{result.id} was told another ending")
+
+
+def _left_in_memory(process):
+    trader = process.trader
+    for part in filter(None, (trader.buying, trader.selling, trader.desk.post)):
+        for name, value in vars(part).items():
+            if isinstance(value, dict | set | list) and value:
+                yield f"{process.token} keeps {type(part).__name__}.{name}: {value}"
+    if trader.sellers.directory.awarded:
+        yield f"{process.token} still counts awards"
+    if trader.selling:
+        slots = trader.selling.shop.slots
+        if (slots.busy, slots.semaphore._value) != (0, trader.selling.offer.slots):
+            yield f"{process.token} has lost a slot"
+    if len(trader.desk.tasks) > process.idle_tasks:
+        yield f"{process.token} still runs {[task.get_coro() for task in trader.desk.tasks]}"

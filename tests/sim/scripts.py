@@ -1,0 +1,64 @@
+"""Jobs that do what a script says, and the executor that runs them."""
+
+import asyncio
+from typing import Literal
+
+from askmesh.errors import JobFailed
+from askmesh.limits import MAX_INLINE_BYTES
+from askmesh.ports import Child
+from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.bodies import Body
+from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.wasm import WasmTask
+from askmesh.protocol.wire import Wire
+from tests.sim.network import on_grid
+
+
+class Script(Wire):
+    seconds: float = 0
+    """For a leaf's work, or for each of an agent's steps."""
+    msat: int = 5
+    """The fuel that is burnt in that time, by its price."""
+    fault: Literal["trap", "node"] | None = None
+    is_large: bool = False
+    steps: tuple[tuple["Script", ...], ...] = ()
+    """Makes the job an agent. Each step asks for its children side by side."""
+
+    @property
+    def task(self):
+        if self.steps:
+            return AgentTask(task=self.encode().decode())
+        return WasmTask(program=Body.inline(self.encode()))
+
+    def output(self, job_id):
+        return job_id.encode() * (MAX_INLINE_BYTES // 16 if self.is_large else 1)
+
+
+def script_of(task):
+    return Script.decode(task.task if isinstance(task, AgentTask) else task.program.data)
+
+
+class Scripted:
+    def __init__(self, process):
+        self._process = process
+
+    async def run(self, task, context):
+        script = script_of(task)
+        self._process.began(context.job)
+        if not script.steps:
+            await self._burn(script, context, fuel_per_msat=10**8)
+        for number in range(len(context.journal), len(script.steps)):
+            await self._burn(script, context, fuel_per_msat=1)
+            context.emit(RunEvent(type="note", text=f"step {number}"))
+            below = enumerate(script.steps[number])
+            await context.sub_ask([Child(f"{number}.{n}", one.task) for n, one in below])
+            await context.record(b"%d" % number)
+        if script.fault:
+            raise JobFailed(script.fault, "as the script says")
+        context.outcome.output = script.output(context.job.id)
+
+    async def _burn(self, script, context, fuel_per_msat):
+        if script.seconds:
+            now = asyncio.get_running_loop().time()
+            await asyncio.sleep(on_grid(now + script.seconds) - now)
+        context.meter.charge(script.msat * fuel_per_msat)

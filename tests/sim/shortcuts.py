@@ -1,0 +1,41 @@
+"""Stand-ins for work that takes time and decides nothing, so that a seed is cheap."""
+
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from unittest.mock import patch
+
+from pydantic import TypeAdapter
+
+from askmesh.protocol.keys import Keys
+from askmesh.protocol.wire import sha256
+
+
+class CheapKeys(Keys):
+    def __init__(self, secret):
+        self.secret, self.public = secret, sha256(secret)
+
+    def sign(self, digest):
+        return digest.hex() + self.public
+
+    def conversation_key(self, peer):
+        return (int(self.public, 16) ^ int(peer, 16)).to_bytes(32)
+
+
+_codec = cache(TypeAdapter)
+_CODECS = {
+    f"askmesh.{module}.TypeAdapter": _codec
+    for module in ("trading.purchases", "trading.sales", "storage.shelf")
+}
+_CIPHERS = {
+    "askmesh.protocol.events.is_signed": lambda digest, sig, key: sig == digest.hex() + key,
+    "askmesh.protocol.nip44.encrypt": lambda plaintext, _: plaintext.decode(),
+    "askmesh.protocol.nip44.decrypt": lambda payload, _: payload.encode(),
+}
+
+
+@contextmanager
+def shortcuts(*, real_ciphers=False):
+    with ExitStack() as stack:
+        for name, stand_in in (_CODECS if real_ciphers else _CODECS | _CIPHERS).items():
+            stack.enter_context(patch(name, stand_in))
+        yield
