@@ -1,0 +1,152 @@
+"""Puts an attached job's waiting steps to the person at the terminal."""
+
+import asyncio
+import json
+import os
+import sys
+import termios
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from askmesh.cli.drawing import Namer
+from askmesh.cli.progress import Progress
+from askmesh.cli.terminal import one_line, say
+from askmesh.client.client import Client
+from askmesh.errors import AskmeshError
+from askmesh.protocol.questions import Pending
+from askmesh.trading.approvals import MAX_OPEN_QUESTIONS
+
+_ANSWERS = {"y": True, "yes": True, "n": False, "no": False}
+
+
+def question_lines(asked: Pending, name: Namer) -> Iterator[str]:
+    """The agent's own words stand behind a bar, so that they cannot pass for anything else."""
+    question = asked.question
+    place = f"step {question.step} of job {asked.job[:8]} on {name(asked.seller)}"
+    left_s = max(0, asked.expires_at - int(time.time()))
+    yield f"{asked.id[:8]}  {place} waits, for {left_s:,} s more"
+    if asked.root != asked.job:
+        yield f"  Below job {asked.root[:8]}"
+    yield f"  Task: {one_line(question.task, 300)}"
+    yield "  Reasoning:"
+    yield from _barred(question.thought or "(none)")
+    for flag in question.flags:
+        yield f"  Flag: {one_line(flag.detector)} ({flag.severity}): {one_line(flag.reason, 200)}"
+        yield from _barred(one_line(flag.evidence, 200))
+    if question.operator_only:
+        yield "  The tool is destructive, so only the node's operator can approve it."
+    yield f"  Call: {one_line(question.action, 200)}"
+    yield from _barred(json.dumps(question.input, indent=2, ensure_ascii=False))
+    if not asked.whole:
+        yield "  The input is too long to show whole. An approval covers the cut parts too."
+
+
+def _barred(text: str) -> list[str]:
+    return [f"  │ {line}" for line in text.splitlines()]
+
+
+async def attend(client: Client, root_job_id: str, progress: Progress | None = None) -> None:
+    """Show each question of a job's tree, and on a terminal prompt for it. Runs until cancelled."""
+    queue: asyncio.Queue[Pending] = asyncio.Queue()
+    settled: dict[str, asyncio.Event] = {}
+
+    def on_question(asked: Pending) -> None:
+        if asked.root == root_job_id and queue.qsize() < MAX_OPEN_QUESTIONS:
+            settled[asked.id] = asyncio.Event()
+            queue.put_nowait(asked)
+
+    def on_settled(question_id: str) -> None:
+        if event := settled.pop(question_id, None):
+            event.set()
+
+    with ExitStack() as listening:
+        listening.callback(client.approvals.on_settled(on_settled))
+        listening.callback(client.approvals.on_question(on_question))
+        while True:
+            asked = await queue.get()
+            if asked.id not in settled:
+                continue
+            if progress:
+                progress.pause()
+            await _put(client, asked, settled[asked.id])
+            settled.pop(asked.id, None)
+            if progress:
+                progress.resume()
+
+
+async def _put(client: Client, asked: Pending, settled: asyncio.Event) -> None:
+    elsewhere = f"Next: askmesh approve {asked.id[:8]}, or askmesh deny {asked.id[:8]}"
+    with _keyboard() as lines:
+        say("\n".join(["", *question_lines(asked, client.name)]))
+        if lines is None:
+            say(elsewhere)
+            return
+        answer, moot = asyncio.create_task(_prompt(lines)), asyncio.create_task(settled.wait())
+        try:
+            left_s = asked.expires_at - time.time()
+            await asyncio.wait((answer, moot), timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()
+            moot.cancel()
+    if not answer.done():
+        say("\nThe step no longer waits: it was decided elsewhere, or its time ran out.")
+    elif (approved := answer.result()) is None:
+        say(f"\n{elsewhere}")
+    else:
+        try:
+            await client.approvals.decide(asked.id, approved)
+        except AskmeshError as error:
+            say(f"{error.message}\n{error.advice}".rstrip())
+
+
+async def _prompt(lines: asyncio.StreamReader) -> bool | None:
+    """None at the end of input."""
+    while True:
+        print("Approve this call? [y/n] ", end="", file=sys.stderr, flush=True)
+        line = (await lines.readline()).decode(errors="replace")
+        if not line or line.strip().lower() in _ANSWERS:
+            return _ANSWERS.get(line.strip().lower())
+
+
+@contextmanager
+def _keyboard() -> Iterator[asyncio.StreamReader | None]:
+    """What is typed from now on. None if this command does not have a terminal to itself."""
+    if (terminal := _open_terminal()) is None:
+        yield None
+        return
+    loop, lines = asyncio.get_running_loop(), asyncio.StreamReader()
+
+    def on_readable() -> None:
+        with suppress(BlockingIOError):
+            if typed := os.read(terminal, 4096):
+                lines.feed_data(typed)
+            else:
+                loop.remove_reader(terminal)
+                lines.feed_eof()
+
+    try:
+        termios.tcflush(terminal, termios.TCIFLUSH)  # a stray "y" must not approve an unseen call
+        loop.add_reader(terminal, on_readable)
+        yield lines
+    finally:
+        loop.remove_reader(terminal)
+        os.close(terminal)
+
+
+def _open_terminal() -> int | None:
+    """Opened anew, so that the shell does not get back a terminal that has stopped blocking."""
+    if not (os.isatty(0) and sys.stderr.isatty()) or _is_in_background():
+        return None
+    for path in (os.ttyname(0), "/dev/tty"):  # after `su`, only the second can be opened
+        with suppress(OSError):
+            return os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    return None
+
+
+def _is_in_background() -> bool:
+    """There, a read of the terminal would stop the whole command."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False  # not its controlling terminal, so no job control applies
