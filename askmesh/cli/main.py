@@ -20,6 +20,7 @@ from askmesh.cli import (
     jobs,
     mcp,
     mesh,
+    oversight,
     receipts,
     serving,
     wallet,
