@@ -125,6 +125,9 @@ class Settlement(Protocol):
     ) -> Hold:
         """Buyer: set aside `wanted_msat`, or less, so that never more than `limit_msat` leaves."""
 
+    def outstanding_msat(self) -> int:
+        """Buyer: what is locked in holds that have not ended."""
+
     async def check(self, trade: Trade, payment: str, hold_msat: int, time_left_s: float) -> None:
         """Seller: raise `Invalid` unless the payment backs this trade, and no other."""
 

@@ -1,11 +1,167 @@
-"""Verified jobs: the same job from different sellers, compared."""
+"""Verified jobs: the same job from different sellers, who are paid once their results agree.
 
+Each run is an ordinary purchase whose id derives from the job's. So after a restart the whole
+procedure is simply done again, and finds the runs that it had bought.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from askmesh.errors import AskmeshError
 from askmesh.market.orders import Ending
-from askmesh.market.purchase import Concluded, Purchase
+from askmesh.market.purchase import Concluded, Observed, Purchase, Ruling
+from askmesh.market.verdicts import Finding, judge
 from askmesh.ports import Sandbox
+from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.reports import Failure
+from askmesh.protocol.results import Result
+from askmesh.protocol.wasm import WasmTask
 from askmesh.trading.buying import Buying
+from askmesh.trading.following import Following
 
 
-async def cross_check(referee: Sandbox | None, buying: Buying, purchase: Purchase) -> Concluded:
-    return Concluded(Ending("unserved", Failure(code="no_seller", message="not verified")), 0)
+async def cross_check(referee: Sandbox, buying: Buying, purchase: Purchase) -> Concluded:
+    check = _Check(referee, buying, purchase)
+    return check.conclude(await check.compare())
+
+
+class _Check:
+    def __init__(self, referee: Sandbox, buying: Buying, purchase: Purchase) -> None:
+        self._referee = referee
+        self._buying = buying
+        self._order, self._job = purchase.order, purchase.order.job
+        self._runs: dict[str, Purchase] = {}
+        self._results: list[Result] = []
+        for run in buying.purchases.parts_of(self._job.id):
+            buying.adopt(run.order.job.id)
+
+    async def compare(self) -> Finding:
+        mode, _, rate = self._job.verify.partition(":")
+        # The draw is the buyer's secret, so a seller cannot tell which of its jobs is checked.
+        draw = int.from_bytes(self._buying.desk.keys.derive("sample", self._job.id)[:4]) / 2**32
+        if mode == "sample" and draw >= float(rate):
+            self._results.append(await self._run(0, self._job.budget_msat, ()))
+            return Finding(self._results[0])
+        await self._run_twice(side_by_side=mode == "dual")
+        finding = self._judge(None)
+        if finding.stands or self._is_cancelled or not self._can_be_decided():
+            return finding
+        self._tell("the runs do not confirm each other, so a third decides")
+        sellers = tuple(run.seller for run in self._results if run.seller)
+        self._results.append(await self._run(2, self._left_for_third(), sellers))
+        finding = self._judge(None)
+        if finding.stands or self._is_cancelled:
+            return finding
+        self._tell("no third seller has decided it, so it runs here")
+        return self._judge(await self._run_here())
+
+    def conclude(self, finding: Finding) -> Concluded:
+        """Pay every run but a liar's, the confirmed one first, as far as the budget goes."""
+        paid_msat = 0
+        for result in sorted(self._results, key=lambda run: run is not finding.stands):
+            run, is_liar = self._runs[result.id], result in finding.liars
+            if is_liar and result.seller:
+                reason = f"its result for job {self._job.id[:8]} was shown to be false"
+                self._buying.sellers.block(result.seller, reason, _ending(run).proof)
+            is_due = not is_liar and paid_msat + result.cost_msat <= self._job.budget_msat
+            self._buying.feed(result.id, Ruling(pay=is_due))
+            paid_msat += (self._buying.find(result.id) or run).paid_msat
+        runs = tuple(result.id for result in self._results)
+        ending = _ending(self._runs[finding.stands.id]) if finding.stands else self._undecided()
+        return Concluded(replace(ending, runs=runs), paid_msat)
+
+    async def _run_twice(self, *, side_by_side: bool) -> None:
+        share = self._job.budget_msat // 2
+        seller: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        first = asyncio.ensure_future(self._run(0, share, (), seller if side_by_side else None))
+        try:
+            either: list[asyncio.Future[Any]] = [seller, first]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            taken = first.result().seller if first.done() else seller.result()
+            second = (
+                await self._run(1, share, (taken,)) if taken and not self._is_cancelled else None
+            )
+            if second and second.status == "unserved":
+                self._buying.cancel(self._run_id(0))
+            self._results = [await first, *([second] if second else [])]
+        finally:
+            first.cancel()
+
+    async def _run(
+        self,
+        number: int,
+        budget_msat: int,
+        avoid: tuple[str, ...],
+        seller: asyncio.Future[str | None] | None = None,
+    ) -> Result:
+        run_id = self._run_id(number)
+        if self._buying.find(run_id) is None:
+            nonce = self._buying.desk.keys.derive("nonce", run_id).hex()
+            job = self._job.model_copy(
+                update={"id": run_id, "nonce": nonce, "budget_msat": budget_msat}
+            )
+            self._buying.start(
+                replace(self._order, job=job, part_of=self._job.id, withheld=True, avoid=avoid)
+            )
+            await self._buying.desk.store.saved()
+        if self._is_cancelled:
+            self._buying.cancel(run_id)
+
+        def on_event(event: RunEvent) -> None:
+            if event.type in ("started", "note"):
+                self._buying.feed(self._job.id, Observed(event))
+            if event.type == "started" and seller and not seller.done():
+                seller.set_result(event.seller)
+
+        with Following(self._buying, run_id) as following:
+            self._runs[run_id], result = await following.outcome(on_event)
+        return result
+
+    async def _run_here(self) -> Result | None:
+        blobs = self._buying.desk.blobs
+        with suppress(AskmeshError, TimeoutError):
+            async with asyncio.timeout(self._job.timeout_s):
+                task = WasmTask.decode(await blobs.read(self._job.task))
+                return (await self._referee.run(task, blobs, self._job.fuel_max)).as_result()
+        return None
+
+    def _run_id(self, number: int) -> str:
+        return self._buying.desk.keys.derive("run", f"{self._job.id}:{number}")[:16].hex()
+
+    def _judge(self, local: Result | None) -> Finding:
+        return judge(self._results, local, is_batch=self._order.is_batch)
+
+    def _can_be_decided(self) -> bool:
+        is_served = len(self._results) == 2 and all(run.seller for run in self._results)
+        return is_served and any(run.is_repeatable for run in self._results)
+
+    def _left_for_third(self) -> int:
+        """On a tab, only one of two runs that contradict each other will be paid."""
+        costs = [run.cost_msat if run.paid_msat is None else run.paid_msat for run in self._results]
+        is_dispute = self._job.pay == "tab" and all(run.is_repeatable for run in self._results)
+        return self._job.budget_msat - (max(costs) if is_dispute else sum(costs))
+
+    def _undecided(self) -> Ending:
+        first, *others = self._results
+        if self._is_cancelled:
+            return Ending("cancelled", Failure(code="cancelled", message="cancelled by the buyer"))
+        if others and others[0].status == "unserved" and others[0].error:
+            message = f"verifying needs a second seller: {others[0].error.message}"[:2000]
+            return Ending("unserved", Failure(code="no_seller", message=message))
+        if not any(run.is_repeatable for run in self._results):
+            return _ending(self._runs[first.id])
+        return Ending("failed", Failure(code="mismatch", message="no run could be confirmed"))
+
+    def _tell(self, text: str) -> None:
+        self._buying.feed(self._job.id, Observed(RunEvent(type="note", text=text)))
+
+    @property
+    def _is_cancelled(self) -> bool:
+        purchase = self._buying.states.get(self._job.id)
+        return purchase is None or purchase.cancelled_at is not None
+
+
+def _ending(run: Purchase) -> Ending:
+    return run.ending or Ending("unserved")

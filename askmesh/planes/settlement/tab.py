@@ -12,6 +12,9 @@ class Tab:
     ) -> Hold:
         return Hold("", wanted_msat)
 
+    def outstanding_msat(self) -> int:
+        return 0
+
     async def check(self, trade: Trade, payment: str, hold_msat: int, time_left_s: float) -> None:
         """A member's word is enough."""
 
