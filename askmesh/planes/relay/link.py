@@ -55,12 +55,16 @@ class Link:
         self._timer_at = 0.0
 
     @property
+    def paced(self) -> bool:
+        return self._limit is not None and self._outbox.paced
+
+    @property
     def trouble(self) -> str | None:
         if self._following is None:
             return self.outage or "not connected yet"
         for reason in self._following.closed.values():
             return f"it closed a subscription: {reason}"
-        return self._event_trouble or (self._limit if self._outbox.paced else None)
+        return self._event_trouble or (self._limit if self.paced else None)
 
     async def run(self) -> NoReturn:
         backoff = Backoff(*RECONNECT_S)

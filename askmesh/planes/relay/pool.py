@@ -63,6 +63,11 @@ class RelayPool:
         return any(link.online for link in self._links)
 
     @property
+    def paced(self) -> bool:
+        """Whether rate limits hold our events up, so that a peer's silence is not its fault."""
+        return self.online and all(link.paced for link in self._links if link.online)
+
+    @property
     def trouble(self) -> str | None:
         if any(link.trouble is None for link in self._links):
             return None

@@ -200,10 +200,11 @@ async def test_it_authenticates_and_repeats_what_was_refused(monkeypatch, acknow
 async def test_a_rate_limited_event_is_sent_again_and_results_go_ahead_of_progress():
     async with refusing("rate-limited: slow", 2) as relay, RelayPool([relay.url], ALICE) as relays:
         relays.send(note("progress"), urgent=False)
-        await until(lambda: "rate-limited: slow" in (relays.trouble or ""))
+        await until(lambda: "rate-limited: slow" in (relays.trouble or "") and relays.paced)
         relays.send(note("result"))
         await until(lambda: len(relay.taken) == 2 and relays.trouble is None)
         assert [event.content for event in relay.taken] == ["result", "progress"]
+        assert not relays.paced
 
 
 async def test_an_event_answered_by_a_notice_alone_is_sent_again(monkeypatch):
