@@ -12,6 +12,7 @@ from askmesh.protocol.wire import Count, ExecutorName, Name, Rate, Url, Wire
 OFFER_LIFE_S = 300
 RATE_UNIT = "msat_per_gfuel"
 OPEN_TOPIC = f"{PROTOCOL}:open"
+_TAG_CHARS = 500  # some relays refuse a tag of over 1,024 UTF-16 units
 
 
 class ModelOffer(Wire):
@@ -49,9 +50,10 @@ def mesh_topic(founder: str) -> str:
 
 
 def sign_offer(keys: Keys, offer: Offer, founder: str, created_at: int) -> Event:
+    text = offer.encode().decode()
     tags = [
         *(["executor", name, RATE_UNIT, str(rate)] for name, rate in offer.rates.items()),
-        ["offer", offer.encode().decode()],
+        *(["offer", text[at : at + _TAG_CHARS]] for at in range(0, len(text), _TAG_CHARS)),
         ["expiration", str(created_at + OFFER_LIFE_S)],
         ["t", PROTOCOL],
         ["t", mesh_topic(founder)],
@@ -63,4 +65,4 @@ def sign_offer(keys: Keys, offer: Offer, founder: str, created_at: int) -> Event
 def read_offer(event: Event) -> Offer:
     if event.expires_at is None:
         raise Invalid("the offer never expires")
-    return Offer.decode(event.tag("offer") or "")
+    return Offer.decode("".join(event.tag_values("offer")))

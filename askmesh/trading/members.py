@@ -28,12 +28,15 @@ class Members:
         self._keys = keys
         self.clock = clock
         self._shelf = Shelf(db, "rosters", Event)
+        self._version: object = None
         self.refresh()
 
     def refresh(self) -> None:
         """Catch up with what another process of this home has saved."""
-        if saved := self._shelf.get(self.founder):
+        version = self.db.execute("PRAGMA data_version").fetchone()
+        if version != self._version and (saved := self._shelf.get(self.founder)):
             self._adopt(saved)
+        self._version = version
 
     def on_roster(self, event: Event) -> None:
         if event.pubkey == self.founder and self._adopt(event):
