@@ -1,0 +1,1 @@
+"""Programs that run in the peers' own environments, and import nothing of askmesh."""
