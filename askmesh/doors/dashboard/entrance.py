@@ -26,7 +26,7 @@ class Entrance:
             self.socket = socket.create_server((host, port), family=family)
         except (ValueError, OSError) as error:
             raise UsageError(f"cannot listen on {listen}: {error}", "Change --listen.") from None
-        self.token = token or secrets.token_urlsafe(24)
+        self.token = (token or "").strip() or secrets.token_urlsafe(24)
         self.hosts = (host, *hosts)
         with suppress(ValueError):
             if ipaddress.ip_address(host).is_unspecified:

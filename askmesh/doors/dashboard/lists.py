@@ -1,8 +1,11 @@
 """Pages of jobs, newest first. Each is read off an index, so the store's size does not matter."""
 
 import sqlite3
+from collections.abc import Container
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
 
 from askmesh.protocol.asks import job_of
 from askmesh.trading.trader import Trader
@@ -11,12 +14,13 @@ Side = Literal["bought", "sold"]
 Show = Literal["all", "running", "failed"]
 
 MAX_PAGE_ROWS = 200
-NEWEST = 2**62
+DETACHED = "detached"
+_NEWEST = 2**62
 
 _COLUMNS = "created_at, ended_at, executor, status, fuel_used, cost_msat"
 _SELECTS: dict[Side, str] = {
-    "bought": f"SELECT rowid, id, label, seller, {_COLUMNS}",
-    "sold": f"SELECT rowid, trade, '', buyer, {_COLUMNS}",
+    "bought": f"SELECT owner, rowid, id, label, seller, {_COLUMNS}",
+    "sold": f"SELECT NULL, rowid, trade, '', buyer, {_COLUMNS}",
 }
 _SOURCES: dict[tuple[Side, Show], str] = {
     ("bought", "all"): "purchases INDEXED BY purchases_roots WHERE part_of IS NULL",
@@ -28,6 +32,13 @@ _SOURCES: dict[tuple[Side, Show], str] = {
     ("sold", "running"): "sales INDEXED BY sales_open WHERE is_open AND ended_at IS NULL",
     ("sold", "failed"): "sales INDEXED BY sales_failed WHERE status = 'failed'",
 }
+
+
+class Wanted(BaseModel):
+    side: Side = "bought"
+    show: Show = "all"
+    before: Annotated[int, Field(ge=0, le=_NEWEST)] = _NEWEST
+    limit: Annotated[int, Field(ge=1, le=MAX_PAGE_ROWS)] = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,14 +63,19 @@ class Page:
     """The `before` of the next page."""
 
 
-def page(trader: Trader, side: Side, show: Show, before: int, limit: int) -> Page:
-    query = (
-        f"{_SELECTS[side]} FROM {_SOURCES[side, show]} AND rowid < ? ORDER BY rowid DESC LIMIT ?"
-    )
-    found = [Row(*row) for row in trader.desk.store.db.execute(query, (before, limit + 1))]
-    name = trader.sellers.directory.name
-    rows = [replace(row, id=job_of(row.id), peer=row.peer and name(row.peer)) for row in found]
-    return Page(rows[:limit], rows[limit - 1].number if len(rows) > limit else None)
+def page(trader: Trader, wanted: Wanted, gone: Container[str]) -> Page:
+    """A job whose owner is among those `gone` is listed as detached."""
+    query = f"""{_SELECTS[wanted.side]} FROM {_SOURCES[wanted.side, wanted.show]}
+                AND rowid < ? ORDER BY rowid DESC LIMIT ?"""
+    found = trader.desk.store.db.execute(query, (wanted.before, wanted.limit + 1)).fetchall()
+    rows, name = [], trader.sellers.directory.name
+    for owner, *values in found[: wanted.limit]:
+        row = Row(*values)
+        status = DETACHED if owner in gone and row.ended_at is None else row.status
+        rows.append(
+            replace(row, id=job_of(row.id), peer=row.peer and name(row.peer), status=status)
+        )
+    return Page(rows, rows[-1].number if len(found) > wanted.limit else None)
 
 
 def count_running(db: sqlite3.Connection) -> dict[Side, int]:

@@ -1,6 +1,7 @@
 """The mesh's members: what each offers, and how many of this home's jobs it has."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 from askmesh.client.handle import Handle
@@ -25,8 +26,8 @@ class Member:
     is_silent: bool
 
 
-def members(trader: Trader) -> list[Member]:
-    desk, directory, known = trader.desk, trader.sellers.directory, _known_jobs(trader)
+def members(trader: Trader, gone: Container[str]) -> list[Member]:
+    desk, directory, known = trader.desk, trader.sellers.directory, _known_jobs(trader, gone)
     found = []
     for key, name in desk.members.roster.members.items():
         listing, record = directory.listings.get(key), directory.record(key)
@@ -52,13 +53,15 @@ def sells(trader: Trader) -> bool:
     return bool(has_sold) or trader.desk.keys.public in trader.sellers.directory.listings
 
 
-def _known_jobs(trader: Trader) -> Counter[str | None]:
+def _known_jobs(trader: Trader, gone: Container[str]) -> Counter[str | None]:
     db = trader.desk.store.db
-    running = """FROM purchases INDEXED BY purchases_open
-                 WHERE owner IS NOT NULL AND status = 'running'"""
-    known = Counter(dict(db.execute(f"SELECT seller, count(*) {running} GROUP BY seller")))
-    trees = f"SELECT id {running} AND executor = 'agent' AND part_of IS NULL LIMIT ?"
-    for (job_id,) in db.execute(trees, (MAX_TREES_READ,)).fetchall():
+    rows = db.execute("""
+        SELECT owner, id, seller, executor = 'agent' AND part_of IS NULL
+        FROM purchases INDEXED BY purchases_open WHERE owner IS NOT NULL AND status = 'running'""")
+    running = [job for owner, *job in rows if owner not in gone]
+    known = Counter(seller for _, seller, _ in running)
+    trees = [job_id for job_id, _, may_hire in running if may_hire]
+    for job_id in trees[:MAX_TREES_READ]:
         below = Handle(trader.buying, job_id).running_tree()[1:]
         known.update(branch.seller for branch in below if branch.status == "running")
     me = trader.desk.keys.public

@@ -1,7 +1,7 @@
 """Serves the page and its data. All of it only reads, but for a decision on an approval."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
@@ -16,7 +16,7 @@ from askmesh.doors.dashboard.inbox import Inbox
 from askmesh.doors.dashboard.stories import Stories
 from askmesh.doors.guard import guard, refusal
 from askmesh.errors import AskmeshError, UsageError
-from askmesh.home import Home
+from askmesh.home import Home, Presence
 from askmesh.limits import DAY_S, KIB
 from askmesh.protocol.wire import Reason
 from askmesh.referee import Referee
@@ -49,13 +49,6 @@ _HEADERS = {
 }
 
 
-class _PageQuery(BaseModel):
-    side: lists.Side = "bought"
-    show: lists.Show = "all"
-    before: Annotated[int, Field(ge=0, le=lists.NEWEST)] = lists.NEWEST
-    limit: Annotated[int, Field(ge=1, le=lists.MAX_PAGE_ROWS)] = 50
-
-
 class _MoneyQuery(BaseModel):
     period: Literal["hour", "day", "month"] = "hour"
     utc_offset_s: Annotated[int, Field(ge=-DAY_S, le=DAY_S, multiple_of=60)] = 0
@@ -67,8 +60,8 @@ class _Decision(BaseModel, strict=True):
 
 
 class _Api:
-    def __init__(self, trader: Trader) -> None:
-        self._trader = trader
+    def __init__(self, trader: Trader, presence: Presence) -> None:
+        self._trader, self._presence = trader, presence
         self._inbox = Inbox(trader)
         self._stories = Stories(trader)
 
@@ -82,6 +75,11 @@ class _Api:
             web.get("/api/money", self.money),
             web.post("/api/approvals/{id:[0-9a-f]{32}}", self.decide),
         ]
+
+    def _gone(self) -> set[str]:
+        """The processes that left jobs open. Nobody hears how those jobs are going."""
+        owners = self._trader.buying.purchases.owners()
+        return {owner for owner in owners if not self._presence.is_alive(owner)}
 
     async def pulse(self, _: web.Request) -> web.Response:
         """What every view shows."""
@@ -100,15 +98,14 @@ class _Api:
         )
 
     async def nodes(self, _: web.Request) -> web.Response:
-        return _reply(nodes.members(self._trader))
+        return _reply(nodes.members(self._trader, self._gone()))
 
     async def jobs(self, request: web.Request) -> web.Response:
-        query = _query(_PageQuery, request)
-        return _reply(lists.page(self._trader, query.side, query.show, query.before, query.limit))
+        return _reply(lists.page(self._trader, _query(lists.Wanted, request), self._gone()))
 
     async def bought(self, request: web.Request) -> web.Response:
         focus = request.query.get("focus")
-        return _reply(await self._stories.bought(request.match_info["id"], focus))
+        return _reply(await self._stories.bought(request.match_info["id"], focus, self._gone()))
 
     async def sold(self, request: web.Request) -> web.Response:
         return _reply(self._stories.sold(int(request.match_info["id"])))
@@ -133,14 +130,15 @@ async def serve(home: Home, entrance: "Entrance") -> AsyncIterator[None]:
         members = await stack.enter_async_context(open_members(home, settings))
         trader = await Session(home, settings, stack).open(members, Referee(settings.wasm))
         trader.keep_roster()  # not `start`: an onlooker reads no job's mail, and opens no wallet
-        runner = web.AppRunner(_application(trader, entrance), access_log=None, shutdown_timeout=1)
+        api = _Api(trader, stack.enter_context(closing(Presence(home))))
+        runner = web.AppRunner(_application(api, entrance), access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, entrance.socket).start()
         yield
 
 
-def _application(trader: Trader, entrance: "Entrance") -> web.Application:
+def _application(api: _Api, entrance: "Entrance") -> web.Application:
     files = {f"/{path.name}": path for path in _PAGE.iterdir() if path.suffix in _TYPES}
     files["/"] = files.pop("/index.html")
 
@@ -152,7 +150,7 @@ def _application(trader: Trader, entrance: "Entrance") -> web.Application:
         middlewares=[guard(entrance.token, hosts=entrance.hosts, public=files), _explain],
         client_max_size=MAX_REQUEST_BYTES,
     )
-    app.add_routes([*(web.get(path, send_file) for path in files), *_Api(trader).routes()])
+    app.add_routes([*(web.get(path, send_file) for path in files), *api.routes()])
     app.on_response_prepare.append(_harden)
     return app
 

@@ -1,8 +1,10 @@
 """One job in full: its tree, when each part ran, and the steps of one of those parts."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from askmesh.client.handle import Handle
+from askmesh.doors.dashboard.lists import DETACHED
 from askmesh.errors import UsageError
 from askmesh.limits import KIB
 from askmesh.market.orders import Ending
@@ -71,7 +73,7 @@ class Stories:
         self._name = trader.sellers.directory.name
         self._latest: Result | None = None  # so that a walk through one tree checks it once
 
-    async def bought(self, id_prefix: str, focus: str | None) -> Story:
+    async def bought(self, id_prefix: str, focus: str | None, gone: Container[str]) -> Story:
         """Reads the store alone. `Handle.result` would take over a detached job, and pay for it."""
         job_id = self._purchases.resolve(id_prefix)
         branches = Handle(self._buying, job_id).running_tree()
@@ -86,11 +88,14 @@ class Stories:
         parts = {branch.id: self._part(branch) for branch in branches}
         _mark(parts, job_id, events, results)
         shown = results.get(focus or job_id) or results.get(job_id)
-        row = self._db.execute("SELECT status FROM purchases WHERE id = ?", (job_id,)).fetchone()
-        is_waiting = not purchase.ending and row == ("waiting",)
+        status: str = branches[0].status
+        if not purchase.ending and self._purchases.owner(job_id) in gone:
+            status = DETACHED
+        elif not (purchase.ending or purchase.started or purchase.is_checking):
+            status = "waiting"
         return Story(
             label=purchase.order.label,
-            status="waiting" if is_waiting else branches[0].status,
+            status=status,
             budget_msat=purchase.order.job.budget_msat,
             parts=list(parts.values()),
             account=_account(shown) if shown else None,

@@ -12,7 +12,13 @@ import { empty, link } from "./parts.js";
 
 const REFRESH_MS = 1000;
 const TOAST_MS = 5000;
-const TABS = { "": "Overview", jobs: "Jobs", nodes: "Nodes", approvals: "Approvals", money: "Money" };
+const TABS = {
+  "": "Overview",
+  jobs: "Jobs",
+  nodes: "Nodes",
+  approvals: "Approvals",
+  money: "Money",
+};
 const VIEWS = new Map([
   ["jobs", jobsView],
   ["bought", jobView],
@@ -38,7 +44,10 @@ async function refresh() {
   const place = route();
   const { content, trouble } = await load(place);
   if (mine !== turn) return;
-  patch(top, [bar(place, trouble), ...(trouble ? [h("p.trouble", { role: "alert" }, trouble)] : [])]);
+  patch(top, [
+    bar(place, trouble),
+    ...(trouble ? [h("p.trouble", { role: "alert" }, trouble)] : []),
+  ]);
   if (content) show(place, content);
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
@@ -54,10 +63,13 @@ async function load(place) {
       console.warn(error);
       return { trouble: "The dashboard's server does not answer. This is what it last said." };
     }
-    if (error.status !== 401) return { content: h("section.card", empty("Nothing to show", error.message)) };
+    if (error.status !== 401)
+      return { content: h("section.card", empty("Nothing to show", error.message)) };
     pulse = undefined;
     const advice = "Open the whole address that this command printed. It ends in #token=…";
-    return { content: h("section.card", empty("This page needs its token", advice, "askmesh dashboard")) };
+    return {
+      content: h("section.card", empty("This page needs its token", advice, "askmesh dashboard")),
+    };
   }
 }
 
@@ -86,7 +98,10 @@ function bar(place, trouble) {
     "div.bar",
     h("a.brand", { href: link("") }, h("img", { src: "icon.svg", alt: "" }), "askmesh"),
     h("nav.tabs", { "aria-label": "Views" }, tabs),
-    h("span.me", pulse && h("span.status", { "data-status": trouble ? "failed" : "online" }, pulse.name)),
+    h(
+      "span.me",
+      pulse && h("span.status", { "data-status": trouble ? "failed" : "online" }, pulse.name),
+    ),
     h("button.theme", { "data-action": "theme", "aria-label": "Switch between light and dark" }),
   );
 }

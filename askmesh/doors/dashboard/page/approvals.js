@@ -5,17 +5,28 @@ import { h } from "./dom.js";
 import { rough, short } from "./format.js";
 import { code, empty, flag, heading, link } from "./parts.js";
 
+const REST_MS = 700;
+let listed = {};
+
 export function approvalsView({ pulse }) {
   const advice = "When an agent's step is flagged or destructive, it stops here until you decide.";
   return [
     heading("Approvals"),
     pulse.approvals.length
-      ? pulse.approvals.map((asked) => approval(asked, pulse.now))
+      ? approvals(pulse.approvals, pulse.now)
       : h("section.card", empty("Nothing waits for you", advice)),
   ];
 }
 
-export function approval(asked, now) {
+/** The buttons rest after the list changes, or a click could land on a step that nobody read. */
+export function approvals(waiting, now) {
+  const ids = waiting.map((asked) => asked.id).join();
+  if (ids !== listed.ids) listed = { ids, at: performance.now() };
+  const disabled = performance.now() - listed.at < REST_MS;
+  return waiting.map((asked) => approval(asked, now, disabled));
+}
+
+function approval(asked, now, disabled) {
   const root = short(asked.root);
   const reason = { placeholder: "Reason (optional)", "aria-label": "Reason", maxlength: 2000 };
   return h(
@@ -43,8 +54,8 @@ export function approval(asked, now) {
     h(
       "div.decide",
       h("input", reason),
-      h("button.button", { "data-action": "deny" }, "Deny"),
-      h("button.button.primary", { "data-action": "approve" }, "Approve"),
+      h("button.button", { "data-action": "deny", disabled }, "Deny"),
+      h("button.button.primary", { "data-action": "approve", disabled }, "Approve"),
     ),
   );
 }

@@ -1,7 +1,7 @@
 // One job: its tree, and the result and steps of the part that is chosen.
 
 import { get } from "./api.js";
-import { approval } from "./approvals.js";
+import { approvals } from "./approvals.js";
 import { h } from "./dom.js";
 import { compact, count, duration, msat, short, sum, whole } from "./format.js";
 import { ago, card, code, empty, flag, kind, link, status, tile } from "./parts.js";
@@ -30,16 +30,35 @@ export async function jobView({ name, id = "", query, pulse }) {
   const more = link(path, { ...query, rows: rows * 4 });
   return [
     title(story, root, name, pulse.now),
-    pulse.approvals.filter((asked) => asked.root === root.id).map((asked) => approval(asked, pulse.now)),
+    approvals(
+      pulse.approvals.filter((asked) => asked.root === root.id),
+      pulse.now,
+    ),
+    story.status === "detached" &&
+      h(
+        "p.notice",
+        h(
+          "span",
+          "No process is following this job, so it may have ended. ",
+          h("code", `askmesh get ${short(root.id)}`),
+          " collects it.",
+        ),
+      ),
     totals(story, parts, pulse.now),
     parts.length > 1 &&
-      card("Tree", h("span.quiet", "Choose a job to see its steps"), picture(root, chosen.id, linkTo)),
+      card(
+        "Tree",
+        story.account && name === "bought" && h("span.quiet", "Choose a job to see its steps"),
+        picture(root, chosen.id, linkTo),
+      ),
     card(
       "Timeline",
-      parts.length > rows && h("a.more", { href: more }, `${whole(rows)} of ${whole(parts.length)}. Show more`),
+      parts.length > rows &&
+        h("a.more", { href: more }, `${whole(rows)} of ${whole(parts.length)}. Show more`),
       timeline(parts.slice(0, rows), chosen.id, linkTo, pulse.now),
     ),
-    story.task.length > story.label.length && card("Task", null, h("div.body", h("p.prose", story.task))),
+    story.task.length > story.label.length &&
+      card("Task", null, h("div.body", h("p.prose", story.task))),
     name === "sold" ? sale(story, root) : details(story, chosen),
   ];
 }
@@ -60,10 +79,14 @@ function title(story, root, side, now) {
   );
 }
 
+function cost(part) {
+  if (part.status !== "running") return part.cost_msat;
+  return part.children.reduce((total, child) => total + cost(child), 0);
+}
+
 function totals(story, parts, now) {
   const root = parts[0];
   const soFar = root.ended_at ? "" : " so far";
-  const cost = (part) => (part.status === "running" ? part.children.reduce((all, one) => all + cost(one), 0) : part.cost_msat);
   const nodes = new Set(parts.map((part) => part.seller).filter(Boolean));
   return h(
     "dl.tiles",
@@ -98,14 +121,17 @@ function details({ account, events }, chosen) {
         "Steps",
         h("span.quiet", count(account.steps.length + account.steps_left_out, "call")),
         h("ol.steps", { "data-key": account.id }, account.steps.map(step)),
-        account.steps_left_out > 0 && h("p.body.quiet", `askmesh get --json has the other ${whole(account.steps_left_out)}.`),
+        account.steps_left_out > 0 &&
+          h("p.body.quiet", `askmesh get --json has the other ${whole(account.steps_left_out)}.`),
       ),
   ];
 }
 
 function result(account, part) {
   const files = Object.entries(account.files);
-  const unshown = account.output_bytes ? `${count(account.output_bytes, "byte")}, not text.` : "No output.";
+  const unshown = account.output_bytes
+    ? `${count(account.output_bytes, "byte")}, not text.`
+    : "No output.";
   return h(
     "div.body",
     failure(account.error),
@@ -136,25 +162,31 @@ function step(call) {
         h("span.gist", (call.thought || JSON.stringify(call.input)).slice(0, 200)),
         h("span.quiet", `${whole(call.fuel)} fuel`),
       ),
-      h(
-        "div.body",
-        call.thought ? [h("h3", "Reasoning"), h("p.prose", call.thought)] : null,
-        [h("h3", "Input"), code(input), h("h3", "Observation"), code(call.observation)],
-      ),
+      h("div.body", call.thought ? [h("h3", "Reasoning"), h("p.prose", call.thought)] : null, [
+        h("h3", "Input"),
+        code(input),
+        h("h3", "Observation"),
+        code(call.observation),
+      ]),
     ),
     call.flags.map(flag),
   );
 }
 
 function feed(events) {
-  if (!events.length) return empty("No word yet", "Its steps appear here once a node takes the job.");
+  const told = events.filter((event) => event.type !== "started");
+  if (!told.length) return empty("No word yet", "What the job reports appears here.");
   const line = (event) =>
     h(
       "li",
       { "data-key": event.number },
       h("span.count", event.step ?? "·"),
-      h("code", { "data-event": event.type }, [event.tool, event.type.replace("tool_", "")].filter(Boolean).join(" ")),
+      h(
+        "code",
+        { "data-event": event.type },
+        [event.tool, event.type.replace("tool_", "")].filter(Boolean).join(" "),
+      ),
       event.flag ? flag(event.flag) : h("span.gist", event.text),
     );
-  return h("ol.feed", events.map(line).reverse());
+  return h("ol.feed", told.map(line).reverse());
 }

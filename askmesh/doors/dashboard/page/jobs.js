@@ -51,7 +51,11 @@ export function jobTable(rows, side, now) {
     ["Took", "number.took"],
     ["Started", "number.when"],
   ];
-  return table("jobs", columns, rows.map((row) => jobRow(row, side, now)));
+  return table(
+    "jobs",
+    columns,
+    rows.map((row) => jobRow(row, side, now)),
+  );
 }
 
 function jobRow(row, side, now) {

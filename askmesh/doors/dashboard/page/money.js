@@ -16,7 +16,10 @@ export async function moneyView({ query: { period = "day" } }) {
   const net = sum(bars, "earned_msat") - sum(bars, "spent_msat");
   const active = bars.filter((bar) => bar.bought || bar.sold).reverse();
   return [
-    heading("Money", choices("Period", PERIODS, period, (period) => link("money", { period }))),
+    heading(
+      "Money",
+      choices("Period", PERIODS, period, (period) => link("money", { period })),
+    ),
     h(
       "dl.tiles",
       moneyTiles(bars, ""),
@@ -39,31 +42,37 @@ function label(at, period) {
   return date(at).toLocaleString("en", period === "month" ? day : time);
 }
 
-/** The least even, round number that is no lower. */
+/** The least round number that is no lower. */
 function ceiling(number) {
   const unit = 10 ** Math.floor(Math.log10(Math.max(number, 10)));
-  return unit * [1, 2, 4, 6, 8, 10].find((step) => step * unit >= number);
+  return unit * [1, 2, 3, 4, 5, 6, 8, 10].find((step) => step * unit >= number);
 }
 
 export function chart(bars, period) {
   const most = Math.max(...bars.flatMap((bar) => [bar.spent_msat, bar.earned_msat]));
   const top = ceiling(most);
+  const labelEvery = bars.length / 6;
   const columns = bars.map((bar, n) => {
     const at = label(bar.at, period);
     const title = `${at}: spent ${msat(bar.spent_msat)}, earned ${msat(bar.earned_msat)}`;
-    const piece = (name, value) => value > 0 && h(`i.${name}`, { style: `--share: ${value / top}` });
+    const piece = (name, value) =>
+      sum(bars, `${name}_msat`) > 0 &&
+      h(`i.${name}`, { style: `--share: ${value / top}`, hidden: !value });
     return h(
       "div",
       { title },
       piece("spent", bar.spent_msat),
       piece("earned", bar.earned_msat),
-      (n + bars.length / 12 - 0.25) % (bars.length / 6) < 1 && h("span", at),
+      n % labelEvery === Math.floor(labelEvery / 2) && h("span", at),
     );
   });
   const trades = count(sum(bars, "bought") + sum(bars, "sold"), "trade");
   return h(
     "figure.chart",
-    h("div.scale", [top, top / 2, 0].map((value) => h("span", most || !value ? compact(value) : ""))),
+    h(
+      "div.scale",
+      [top, top / 2, 0].map((value) => h("span", most || !value ? compact(value) : "")),
+    ),
     h("div.bars", { role: "img", "aria-label": `A bar chart of ${trades}` }, columns),
     !most && h("p.quiet", "Nothing was paid in this time."),
     h("figcaption", h("span.spent", "Spent, msat"), h("span.earned", "Earned, msat")),

@@ -17,19 +17,29 @@ export async function nodesView({ pulse }) {
   return [
     heading("Nodes"),
     online.length
-      ? h("div.nodes", online.map((member) => nodeCard(member, pulse.now)))
+      ? h(
+          "div.nodes",
+          online.map((member) => nodeCard(member, pulse.now)),
+        )
       : h("section.card", noNodes()),
     others.length > 0 &&
-      card("Other members", null, h("ul.rows", others.map((member) => memberRow(member, pulse.now)))),
+      card(
+        "Other members",
+        null,
+        h(
+          "ul.rows",
+          others.map((member) => memberRow(member, pulse.now)),
+        ),
+      ),
   ];
 }
 
 export function nodeList(members) {
   const online = members.filter((member) => member.offer);
   if (!online.length) return noNodes();
-  const rows = online.slice(0, LISTED).map((member) =>
-    h("li", { "data-key": member.key }, state(member, member.name), load(member)),
-  );
+  const rows = online
+    .slice(0, LISTED)
+    .map((member) => h("li", { "data-key": member.key }, state(member, member.name), load(member)));
   const rest = online.length - LISTED;
   return h("ul.rows.loads", rows, rest > 0 && h("li.quiet", `and ${whole(rest)} more`));
 }
@@ -42,7 +52,11 @@ function state(member, text) {
 function load({ offer, known_jobs }) {
   const busy = Math.max(offer.busy, known_jobs);
   const style = `--share: ${Math.min(1, busy / offer.slots)}; --slots: ${Math.min(offer.slots, 16)}`;
-  return h("div.load", h("span.meter", { style }), h("span", `${whole(busy)} / ${whole(offer.slots)}`));
+  return h(
+    "div.load",
+    h("span.meter", { style }),
+    h("span", `${whole(busy)} / ${whole(offer.slots)}`),
+  );
 }
 
 function tags(member) {
@@ -66,7 +80,7 @@ function nodeCard(member, now) {
     load(member),
     h(
       "p.quiet",
-      `${count(member.known_jobs, "job")} seen from here · it said ${compact(offer.busy)} busy, `,
+      `${count(member.known_jobs, "job")} seen from here · reported ${compact(offer.busy)} busy `,
       ago(member.offered_at, now),
     ),
     member.blocked && h("p.flag", { "data-severity": "high" }, member.blocked),
@@ -86,6 +100,9 @@ function memberRow(member, now) {
     "li",
     { "data-key": member.key },
     h("span", member.name, tags(member)),
-    h("span.quiet", member.offered_at ? ["last heard ", ago(member.offered_at, now)] : "offers no work"),
+    h(
+      "span.quiet",
+      member.offered_at ? ["last heard ", ago(member.offered_at, now)] : "offers no work",
+    ),
   );
 }

@@ -32,17 +32,22 @@ export async function overview({ pulse }) {
     h(
       "dl.tiles",
       { "data-key": "tiles" },
-      tile("Nodes online", whole(offers.length), count(sum(offers, "slots"), "slot")),
-      tile("Jobs running", whole(running.bought + running.sold), pulse.sells && `${running.sold} sold`),
+      tile("Nodes online", whole(offers.length), `with ${count(sum(offers, "slots"), "slot")}`),
+      tile(
+        "Jobs running",
+        whole(running.bought + running.sold),
+        pulse.sells && `${running.sold} sold`,
+      ),
       moneyTiles(bars, " in the last hour"),
     ),
     h(
       "div.split",
       { "data-key": "split" },
-      card("The last hour", more("money"), chart(bars, "hour")),
+      card("Money in the last hour", more("money"), chart(bars, "hour")),
       card("Load", more("nodes"), nodeList(members)),
     ),
     card("Jobs bought", more("jobs"), jobTable(bought.rows, "bought", pulse.now)),
-    sold && card("Jobs sold", more("jobs", { side: "sold" }), jobTable(sold.rows, "sold", pulse.now)),
+    sold &&
+      card("Jobs sold", more("jobs", { side: "sold" }), jobTable(sold.rows, "sold", pulse.now)),
   ];
 }

@@ -26,7 +26,10 @@ export const tile = (label, value, note) =>
   h("div.tile", h("dt", label), h("dd", value, note && h("small", note)));
 
 export const facts = (pairs) =>
-  h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 
 /** A row of links, of which one is the present choice. */
 export function choices(label, names, chosen, linkTo) {
@@ -55,5 +58,5 @@ export const flag = ({ detector, severity, reason, evidence }) =>
     { "data-severity": severity },
     h("strong", `${detector} · ${severity}`),
     ` ${reason}`,
-    evidence ? h("q", evidence) : null,
+    evidence ? h("span", evidence) : null,
   );

@@ -6,6 +6,7 @@ import { kind, table } from "./parts.js";
 
 const DRAWN_SIBLINGS = 8;
 const DRAWN_JOBS = 60;
+const HEARD_TOGETHER_S = 0.005; // a short job's start and end come in one message
 export const TIMELINE_ROWS = 100;
 
 /** The parts in the tree's order, each with its `depth` and `children`. */
@@ -21,7 +22,8 @@ export function arrange(parts) {
   return ordered;
 }
 
-const dot = (part) => h("span.status", { "data-status": part.status, role: "img", "aria-label": part.status });
+const dot = (part) =>
+  h("span.status", { "data-status": part.status, role: "img", "aria-label": part.status });
 const flags = (part) => part.flags > 0 && h("span.tag.warn", count(part.flags, "flag"));
 const hasEnded = (part) => part.status !== "running";
 
@@ -46,7 +48,11 @@ function leaf(part, focus, linkTo) {
   const outcome = part.status === "completed" ? `${compact(part.fuel_used)} fuel` : part.status;
   return h(
     "a.leaf",
-    { href: linkTo(part.id), "data-status": part.status, "aria-current": part.id === focus && "true" },
+    {
+      href: linkTo(part.id),
+      "data-status": part.status,
+      "aria-current": part.id === focus && "true",
+    },
     h("span", dot(part), h("strong", part.node ?? "no node"), flags(part), kind(part.executor)),
     h("span.quiet", h("span", outcome), hasEnded(part) && h("span", msat(part.cost_msat))),
   );
@@ -72,13 +78,19 @@ export function timeline(parts, focus, linkTo, now) {
     const indent = `--depth: ${part.depth}`;
     const hash = part.output_sha256;
     const cells = [
-      h("a", { href: linkTo(part.id), style: indent }, dot(part), kind(part.executor), h("span.id", short(part.id))),
+      h(
+        "a",
+        { href: linkTo(part.id), style: indent },
+        dot(part),
+        kind(part.executor),
+        h("span.id", short(part.id)),
+      ),
       part.node ?? "–",
-      hasEnded(part) ? whole(part.fuel_used) : "–",
-      hasEnded(part) ? msat(part.cost_msat) : "–",
-      hash ? h("span.id", { title: hash }, hash.slice(0, 12)) : "–",
+      hasEnded(part) && whole(part.fuel_used),
+      hasEnded(part) && msat(part.cost_msat),
+      hash && h("span.id", { title: hash }, hash.slice(0, 12)),
       h("div.track", from && h("i", { style: place, "data-status": part.status })),
-      from ? duration(to - from) : "–",
+      to - from > HEARD_TOGETHER_S && from ? duration(to - from) : "–",
     ];
     return { key: part.id, cells, isCurrent: part.id === focus };
   });
