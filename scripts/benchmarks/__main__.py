@@ -9,18 +9,54 @@ import traceback
 
 import uvloop
 
-from scripts.benchmarks import agents, small_jobs
+from scripts.benchmarks import (
+    agents,
+    distance,
+    doors,
+    growth,
+    looking_back,
+    sandbox,
+    small_jobs,
+    submitting,
+    transfer,
+)
 from scripts.benchmarks.isolation import require_loopback_only
-from scripts.benchmarks.tables import Target, machine, print_head, print_row
+from scripts.benchmarks.overload import overload
+from scripts.benchmarks.soak import STAGES, soak
+from scripts.benchmarks.tables import Growth, Target, machine, print_head, print_row
 
 BENCHMARK_S = 600
 TARGETS = {
-    "echo": small_jobs.echo,
-    "rate": small_jobs.rate,
-    "map": small_jobs.spread,
-    "agent": agents.step,
-    "idle": small_jobs.idle,
-    "cli": small_jobs.command,
+    Target.HEAD: {
+        "echo": small_jobs.echo,
+        "rate": small_jobs.rate,
+        "map": small_jobs.spread,
+        "agent": agents.step,
+        "kernel": sandbox.kernel,
+        "python": sandbox.python,
+        "cores": sandbox.cores,
+        "input": transfer.large_input,
+        "idle": small_jobs.idle,
+        "cli": small_jobs.command,
+        "stored": growth.stored,
+        "steps": growth.steps,
+        "files": growth.files,
+        "nodes": growth.nodes,
+    }
+}
+WIDE = {
+    Growth.HEAD: {
+        "run": submitting.run,
+        "map": submitting.spread,
+        "models": submitting.models,
+        "blob": submitting.blob,
+        "paid": submitting.paid,
+        "tree": looking_back.tree,
+        "stored": looking_back.stored,
+        "gateway": doors.gateway,
+        "mcp": doors.mcp,
+    },
+    distance.Trips.HEAD: {"delay": distance.delay},
 }
 
 
@@ -39,29 +75,60 @@ def run(name, benchmark):
         sys.exit(1)
 
 
-def print_table(head, benchmarks, names):
-    """Each benchmark has a new process, so that none inherits another's memory."""
-    if unknown := set(names) - set(benchmarks):
-        sys.exit(f"error: no benchmark {min(unknown)!r}. There are: {', '.join(benchmarks)}.")
+def run_apart(name, benchmark):
+    """In a new process, so that no benchmark inherits another's memory."""
+    process = multiprocessing.Process(target=run, args=(name, benchmark))
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
+def names_in(tables):
+    return [name for benchmarks in tables.values() for name in benchmarks]
+
+
+def print_tables(tables, names):
+    """Whether all ran with the right outputs. A missed target is no failure."""
+    if unknown := set(names) - set(names_in(tables)):
+        sys.exit(f"error: no benchmark {min(unknown)!r}. There are: {', '.join(names_in(tables))}.")
     print("Medians, with the least and the most of the rounds. A MB is 2^20 bytes.")
-    print_head(*head)
-    failed = False
-    for name in names or benchmarks:
-        process = multiprocessing.Process(target=run, args=(name, benchmarks[name]))
-        process.start()
-        process.join()
-        failed |= process.exitcode != 0
-    return not failed
+    passed = True
+    for head, benchmarks in tables.items():
+        if chosen := [name for name in benchmarks if name in names or not names]:
+            print_head(*head)
+            for name in chosen:
+                passed &= run_apart(name, benchmarks[name])
+    return passed
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    choices = f"{', '.join(names_in(TARGETS))}; soak; overload; or wide, and then any of "
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=choices + ", ".join(names_in(WIDE))
+    )
+    parser.add_argument("--jobs", type=int, default=100_000, help="how many jobs a soak runs")
+    parser.add_argument("--minutes", type=float, default=0, help="the least that a soak lasts")
+    arguments = parser.parse_args()
+    if arguments.jobs < 10 * STAGES:
+        parser.error(f"a soak needs at least {10 * STAGES} jobs")
+    return arguments
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(TARGETS))
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     require_loopback_only()
     print(machine())
     began = time.monotonic()
-    passed = print_table(Target.HEAD, TARGETS, arguments.names)
+    match arguments.names:
+        case ["wide", *names]:
+            passed = print_tables(WIDE, names)
+        case ["soak"]:
+            passed = uvloop.run(soak(arguments.jobs, arguments.minutes)) & uvloop.run(overload())
+        case ["overload"]:
+            passed = uvloop.run(overload())
+        case names:
+            passed = print_tables(TARGETS, names)
     print(f"\nThis took {time.monotonic() - began:.0f} s.")
     return passed
 

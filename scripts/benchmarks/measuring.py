@@ -49,6 +49,12 @@ async def in_turns(*measures, rounds=ROUNDS):
     return [list(column) for column in zip(*figures, strict=True)]
 
 
+async def at_sizes(job, sizes, rounds=3):
+    """The seconds that `job(size)` takes at each size, after one run to warm up."""
+    await job(sizes[0])
+    return await in_turns(*(lambda size=size: seconds(job(size)) for size in sizes), rounds=rounds)
+
+
 def cpu_seconds(pid):
     # Linux's id for another process's CPU clock. /proc counts only in hundredths of a second.
     return time.clock_gettime(~pid << 3 | 2)

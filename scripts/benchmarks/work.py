@@ -1,6 +1,7 @@
 """The jobs that the benchmarks buy. Each has an input of its own, and its output is checked."""
 
 import secrets
+import struct
 from contextlib import asynccontextmanager
 
 from askmesh import Testnet
@@ -10,7 +11,9 @@ from scripts.benchmarks.sums import new_sum
 
 ECHO_FILE = ROOT / "askmesh" / "examples" / "echo.wat"
 ECHO = ECHO_FILE.read_bytes()
-COPY_FILES = ROOT / "scripts" / "benchmarks" / "programs" / "copy_files.py"
+PROGRAMS = ROOT / "scripts" / "benchmarks" / "programs"
+KERNEL = (PROGRAMS / "kernel.wat").read_bytes()
+KERNEL_FACTOR = 6364136223846793005
 AMPLE = {"fuel": 10**9, "budget_msat": 10**9}
 """Terms under which a long agent or a large tree can finish."""
 
@@ -64,6 +67,18 @@ async def echo_map(client, count):
     expect(done, count)
 
 
+def kernel_case(loops):
+    """An input for the kernel, and its output."""
+    start = secrets.randbits(64) | 1
+    end = start * pow(KERNEL_FACTOR, loops, 2**64) % 2**64
+    return struct.pack("<QQ", start, loops), struct.pack("<Q", end)
+
+
+async def kernel(client, loops):
+    data, output = kernel_case(loops)
+    return checked(await client.run(KERNEL, data), output)
+
+
 async def agent(client, steps):
     """Every step but the last calls `calc`."""
     task, answer = new_sum(steps - 1)
@@ -79,7 +94,7 @@ async def llm(client, words):
 
 async def copy_files(client, count):
     files = {f"{n % 50}/{n}.txt": fresh(1024) for n in range(count)}
-    result = checked(await client.run(COPY_FILES, files=files), b"%d\n" % count)
+    result = checked(await client.run(PROGRAMS / "copy_files.py", files=files), b"%d\n" % count)
     expect(result.files, files)
     return result
 

@@ -1,0 +1,78 @@
+"""The gateway, the MCP server and the dashboard, each started by its command and then called."""
+
+import hashlib
+import itertools
+import json
+from asyncio.subprocess import DEVNULL
+from contextlib import asynccontextmanager
+
+import aiohttp
+
+from scripts.benchmarks import work
+from scripts.benchmarks.growth import timed
+from scripts.benchmarks.measuring import expect
+from scripts.benchmarks.processes import ASKMESH, exchange, running
+
+BUDGET = ("--budget", 10**10)
+
+
+@asynccontextmanager
+async def door(home, *arguments):
+    """An HTTP session with its token."""
+    command = (ASKMESH, "--home", home, *arguments, "--listen", "127.0.0.1:0", "--json")
+    async with running(*command, stderr=DEVNULL) as process:
+        said = json.loads(await process.stdout.readline())
+        origin = "/".join(said["url"].split("/")[:3])
+        headers = {"Authorization": f"Bearer {said['token']}"}
+        async with aiohttp.ClientSession(origin, headers=headers, raise_for_status=True) as http:
+            yield http
+
+
+async def fetch(http, path):
+    async with http.get(path) as reply:
+        return await reply.json()
+
+
+async def gateway():
+    def ask(prompt, **more):
+        request = {"model": "default", "messages": [{"role": "user", "content": prompt}], **more}
+        return http.post("/v1/chat/completions", json=request)
+
+    async def whole(words):
+        async with ask(prompt := work.fresh_words(words)) as reply:
+            expect((await reply.json())["choices"][0]["message"]["content"], prompt)
+
+    async def streamed(words):
+        async with ask(prompt := work.fresh_words(words), stream=True) as reply:
+            lines = (await reply.text()).splitlines()
+        chunks = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+        deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"]]
+        expect("".join(delta.get("content") or "" for delta in deltas), prompt)
+
+    async with work.mesh_with_model() as (net, _), door(net.home, "gateway", *BUDGET) as http:
+        yield await timed("`gateway`", "words", (400, 4000), whole)
+        yield await timed("`gateway`, streamed", "words", (400, 4000), streamed)
+
+
+async def mcp():
+    ids = itertools.count()
+
+    async def request(method, **params):
+        message = {"jsonrpc": "2.0", "id": next(ids), "method": method, "params": params}
+        return json.loads(await exchange(process, json.dumps(message)))["result"]
+
+    async def run_wasm(size_kb):
+        data = work.fresh(size_kb * 1024)
+        arguments = {"wat": work.ECHO.decode(), "input": data.decode()}
+        result = await request("tools/call", name="run_wasm", arguments=arguments)
+        expect(result["structuredContent"]["output_sha256"], hashlib.sha256(data).hexdigest())
+
+    async with (
+        work.mesh() as (net, _),
+        running(ASKMESH, "--home", net.home, "mcp", *BUDGET, limit=2**24) as process,
+    ):
+        me = {"name": "bench", "version": "1"}
+        await request("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=me)
+        process.stdin.write(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}\n')
+        for sizes in ((1, 10), (1000, 10_000)):
+            yield await timed("`mcp`, `run_wasm`", "KB", sizes, run_wasm)
