@@ -4,10 +4,10 @@ import asyncio
 import secrets
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
-from askmesh.errors import UsageError
+from askmesh.errors import AskmeshError, Unavailable, UsageError
 from askmesh.limits import DAY_S
 from askmesh.planes.settlement.coins import split
 from askmesh.planes.settlement.deposits import Deposits
@@ -21,6 +21,8 @@ from askmesh.storage.database import transaction
 
 LIGHTNING_WAIT_S = 60
 RENEW_WITHIN_S = 30 * DAY_S
+
+Chore = Callable[[], Awaitable[object]]
 
 
 class Account:
@@ -79,28 +81,37 @@ class Account:
                 inputs = await self._exactly(sat)
                 split_fee_sat = max(0, before_sat - self.vault.balance().spendable_sat)
                 await self.teller.perform(name, partial(_melt, quote, inputs))
-        except InFlight:
+        except Unavailable:
             if self.vault.operation(name) is None:
                 raise
         payment = await self._await_lightning(name)
         return split_fee_sat + sat - total(await self.mint.recover(payment.request.kept))
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, *, check_sent: bool) -> list[AskmeshError]:
         """Finish what was cut short, collect paid deposits, and renew ecash that is to expire."""
-        for deposit in self.deposits.awaited():
-            await self.deposits.collect(deposit)
-        if self.vault.unfinished() or self._expiring():
-            async with self.teller.turn():
-                if expiring := self._expiring():
-                    tariff = await self.mint.tariff()
-                    stale = [one for one in expiring if one.id != tariff.active.id]
-                    await self.absorb([one for one in stale if one.id in tariff.keysets])
+        chores: list[Chore] = [
+            *(partial(self._resume, operation.name) for operation in self.vault.unfinished()),
+            *(partial(self.deposits.collect, deposit) for deposit in self.deposits.awaited()),
+            *([self._renew] if self._expiring() else []),
+            *([partial(self.teller.drop_spent, self.vault.sent())] if check_sent else []),
+        ]
+        return await run_chores(chores)
 
     def too_little(self, sat: int) -> UsageError:
         return UsageError(
             f"the wallet has too little ecash at {self.mint.url} for {sat:,} sat and the fee",
             f"Run `askmesh wallet deposit AMOUNT --mint {self.mint.url}`.",
         )
+
+    async def _resume(self, name: str) -> Operation | None:
+        async with self.teller.turn():
+            return await self.teller.resume(name)
+
+    async def _renew(self) -> None:
+        async with self.teller.turn():
+            tariff = await self.mint.tariff()
+            stale = [proof for proof in self._expiring() if proof.id != tariff.active.id]
+            await self.absorb([proof for proof in stale if proof.id in tariff.keysets])
 
     def _expiring(self) -> list[Proof]:
         return self.vault.expiring(before=time.time() + RENEW_WITHIN_S)
@@ -136,9 +147,8 @@ class Account:
         give_up_at, pause_s = time.monotonic() + LIGHTNING_WAIT_S, 0.1
         while time.monotonic() < give_up_at:
             try:
-                async with self.teller.turn():
-                    payment = await self.teller.resume(name)
-            except InFlight:
+                payment = await self._resume(name)
+            except Unavailable:
                 await asyncio.sleep(pause_s := min(pause_s * 2, 8))
                 continue
             if payment is None:
@@ -148,6 +158,19 @@ class Account:
             "the Lightning payment is still under way",
             "Do not pay it again: `askmesh wallet balance` shows when it has ended.",
         )
+
+
+async def run_chores(chores: Iterable[Chore]) -> list[AskmeshError]:
+    """Returns what went wrong. Only trouble with the mint as a whole stops the rest."""
+    troubles: list[AskmeshError] = []
+    for chore in chores:
+        try:
+            await chore()
+        except (Refused, InFlight) as error:
+            troubles.append(error)
+        except AskmeshError as error:
+            return [*troubles, error]
+    return troubles
 
 
 def _swap(proofs: Sequence[Proof], draft: Draft) -> Request:

@@ -4,21 +4,21 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from askmesh.errors import AskmeshError, Invalid
+from askmesh.planes.settlement.account import run_chores
 from askmesh.planes.settlement.claims import Claims
 from askmesh.planes.settlement.ecash import MSAT_PER_SAT, sat_for
 from askmesh.planes.settlement.holds import Holds
 from askmesh.planes.settlement.htlc import Lock
-from askmesh.planes.settlement.line import Refused
-from askmesh.planes.settlement.teller import InFlight
 from askmesh.planes.settlement.vault import forget_history
 from askmesh.planes.settlement.wallet import Wallet
 from askmesh.ports import Clock, Hold, Paid, Trade
 from askmesh.protocol.keys import Keys
 from askmesh.settings.payments import PaymentSettings
 
-TEND_EVERY_S = 30.0
+TEND_EVERY_S = 65.0  # over a minute, so that a mint's rate limit does not count the rounds up
 _TIDY_EVERY_S = 3600
 _FIRST_LOOK_S = 0.02
 _LONGEST_LOOK_S = 15.0
@@ -93,17 +93,11 @@ class Cashu:
         troubles = await self._wallet.catch_up(check_sent=check_sent)
         for mint in self._wallet.mints():
             try:
-                for trade in await self._holds.ripe(mint):
-                    await self._conclude(trade, troubles)
+                ripe = await self._holds.ripe(mint)
+                troubles += await run_chores(partial(self._holds.conclude, one) for one in ripe)
             except AskmeshError as error:
                 troubles.append(error)
         return troubles
-
-    async def _conclude(self, trade: Trade, troubles: list[AskmeshError]) -> None:
-        try:
-            await self._holds.conclude(trade)
-        except (Refused, InFlight) as error:
-            troubles.append(error)  # it concerns this hold alone, so the others go on
 
     def _report(self) -> None:
         if self.on_taken is None:

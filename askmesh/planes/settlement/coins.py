@@ -29,8 +29,7 @@ class Tariff:
     def gross(self, sat: int) -> int:
         """The least in new proofs that leaves this much, once they are spent."""
         ppk = self.active.input_fee_ppk or 0
-        amounts = (sat + _whole(count * ppk) for count in range(1, 65))
-        return next(amount for amount in amounts if self.net(amount) >= sat)
+        return min(_round_up(sat + _whole(count * ppk), count) for count in range(1, 65))
 
     def cover(self, proofs: Iterable[Proof], sat: int) -> list[Proof] | None:
         """Few proofs that are worth `sat` after their own fee. None if there are not enough."""
@@ -71,6 +70,13 @@ class Tariff:
 
     def _ppk(self, proof: Proof) -> int:
         return self.keysets[proof.id].input_fee_ppk or 0
+
+
+def _round_up(sat: int, count: int) -> int:
+    """To the next amount that `count` proofs can make."""
+    while sat.bit_count() > count:
+        sat += sat & -sat
+    return sat
 
 
 def _whole(ppk: int) -> int:

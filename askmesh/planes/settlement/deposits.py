@@ -8,12 +8,12 @@ from dataclasses import astuple, dataclass
 from askmesh.errors import Unavailable
 from askmesh.limits import CLOCK_SKEW_S, DAY_S
 from askmesh.planes.settlement.coins import split
-from askmesh.planes.settlement.teller import Teller
+from askmesh.planes.settlement.teller import Draft, Teller
 from askmesh.planes.settlement.vault import Request
 from askmesh.storage.database import transaction
 
 _LIFE_S = 30 * DAY_S  # of an invoice whose mint names no expiry
-_LONGEST_POLL_S = 4.0  # under Nutshell's 20 requests a minute
+_LONGEST_POLL_S = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,14 +61,20 @@ class Deposits:
         state = await self._teller.mint.deposit_state(deposit.quote)
         is_paid = state in ("PAID", "ISSUED")
         if is_paid:
-            async with self._teller.turn():
-                await self._teller.perform(
-                    f"deposit:{deposit.mint}:{deposit.quote}",
-                    lambda draft: Request(
-                        kind="issue", quote=deposit.quote, kept=draft.outputs(split(deposit.sat))
-                    ),
-                )
+            await self._issue(deposit, was_issued=state == "ISSUED")
         if is_paid or (state == "UNPAID" and time.time() > deposit.expires_at + CLOCK_SKEW_S):
             with transaction(self._db):
                 self._db.execute("DELETE FROM wallet_deposits WHERE quote = ?", (deposit.quote,))
         return is_paid
+
+    async def _issue(self, deposit: Deposit, *, was_issued: bool) -> None:
+        def plan(draft: Draft) -> Request:
+            outputs = draft.outputs(split(deposit.sat))
+            return Request(kind="issue", quote=deposit.quote, kept=outputs)
+
+        name = f"deposit:{deposit.mint}:{deposit.quote}"
+        async with self._teller.turn():
+            if was_issued and self._teller.vault.operation(name) is None:
+                await self._teller.resync()  # another copy of this wallet collected it
+            else:
+                await self._teller.perform(name, plan)

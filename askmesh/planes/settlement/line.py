@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import time
+from collections import defaultdict
 
 import aiohttp
 from pydantic import JsonValue
@@ -42,12 +43,22 @@ class Line:
     def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
         self.url = url
         self._http = http
-        self._quiet_until = 0.0
+        self._quiet_until: defaultdict[str, float] = defaultdict(float)
+
+    async def ask(self, path: str, body: JsonValue) -> bytes:
+        """A request that moves no money, and so may simply be made again."""
+        try:
+            return await self.request(path, body)
+        except (Refused, Unheard):
+            raise
+        except Unavailable:
+            return await self.request(path, body)
 
     async def request(self, path: str, body: JsonValue) -> bytes:
         """A plain `Unavailable` leaves open whether the mint acted."""
+        route = "/".join(path.split("/")[:2])  # each has a limit of its own
         for pause_s in RATE_PAUSES_S:
-            await asyncio.sleep(self._quiet_until - time.monotonic())
+            await asyncio.sleep(self._quiet_until[route] - time.monotonic())
             response, data = await self._exchange(path, body)
             if response.status == 200:
                 return data
@@ -55,7 +66,7 @@ class Line:
                 raise self._failure(response.status, data)
             asked_s = response.headers.get("Retry-After", "")
             wait_s = min(float(asked_s), max(RATE_PAUSES_S)) if asked_s.isdecimal() else pause_s
-            self._quiet_until = max(self._quiet_until, time.monotonic() + wait_s)
+            self._quiet_until[route] = max(self._quiet_until[route], time.monotonic() + wait_s)
             log.warning("the mint %s limits our requests; waiting %g s", self.url, wait_s)
         raise Unheard(f"the mint {self.url} limits our requests", "Try again in a minute.")
 

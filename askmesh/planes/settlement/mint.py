@@ -28,6 +28,7 @@ from askmesh.protocol.wire import Count
 
 TARIFF_LIFE_S = 600
 _RELIST_S = 3.0  # a stranger's made-up keyset ids must not use up our requests
+_MOVES_MONEY = ("swap", "mint/bolt11", "melt/bolt11")
 _KEYSET_ID = re.compile(r"00[0-9a-f]{14}|01[0-9a-f]{64}")
 _Quote = Annotated[str, Field(min_length=1, max_length=200)]
 _Reply = TypeVar("_Reply", bound=Nut)
@@ -206,8 +207,9 @@ class Mint:
         return {output.B_: one for output, one in zip(outputs, signatures, strict=True)}
 
     async def _call(self, reply: type[_Reply], path: str, **body: JsonValue) -> _Reply:
+        send = self._line.request if path in _MOVES_MONEY else self._line.ask
         try:
-            return reply.decode(await self._line.request(path, body or None))
+            return reply.decode(await send(path, body or None))
         except Invalid as error:
             raise self._misbehaves(error.message) from None
 

@@ -91,7 +91,7 @@ class Teller:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """`perform`, `resume` and `search` must be called within a turn."""
+        """All else here but `drop_spent` must be called within a turn."""
         async with self._queue:
             with self._lock_file.open("a") as file:
                 await self._lock(file)
@@ -140,6 +140,11 @@ class Teller:
                     self.vault.add(proofs)
         return found
 
+    async def resync(self) -> None:
+        """Another copy of this wallet has been at work, or this one came from a backup."""
+        await self.drop_spent(self.vault.spendable())
+        await self.search(self._phrase())
+
     async def drop_spent(self, proofs: Sequence[Proof]) -> None:
         spent = await self.mint.those("SPENT", proofs)
         with transaction(self._db):
@@ -167,9 +172,7 @@ class Teller:
 
     async def _was_out_of_date(self, refusal: Refused, tariff: Tariff, spendable_sat: int) -> bool:
         if self.vault.balance().spendable_sat < spendable_sat or isinstance(refusal, _Behind):
-            # Another copy of this wallet has been at work, or this one came from a backup.
-            await self.drop_spent(self.vault.spendable())
-            await self.search(self._phrase())
+            await self.resync()
             return True
         return await self.mint.tariff(fresh=True) != tariff
 

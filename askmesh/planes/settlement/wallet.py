@@ -133,12 +133,7 @@ class Wallet:
         """Finish whatever waits at each mint. Returns what stood in the way."""
         troubles = []
         for account in map(self._open, self.mints()):
-            try:
-                await account.catch_up()
-                if check_sent:
-                    await account.teller.drop_spent(account.vault.sent())
-            except AskmeshError as error:
-                troubles.append(error)
+            troubles += await account.catch_up(check_sent=check_sent)
         return troubles
 
     def _open(self, url: str) -> Account:
