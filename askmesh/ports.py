@@ -46,6 +46,10 @@ class Relay(Protocol):
     def refusal(self) -> str | None:
         """Set when every relay refuses this identity or its events, so that waiting is no use."""
 
+    @property
+    def paced(self) -> bool:
+        """Whether rate limits hold our events up, so that more of them would only add to that."""
+
     def on_online(self, callback: Callable[[], None]) -> None:
         """Call back each time a relay has connected and answered every subscription."""
 

@@ -103,6 +103,9 @@ def _advance(turn: Turn) -> None:
         is_running = award is not None and award.payment is not None
         if not is_running or turn.is_due(purchase.cancelled_at + CANCEL_GRACE_S):
             turn.give_up("cancelled", "cancelled", "cancelled by the buyer")
+    elif purchase.award and turn.view.paced and purchase.quiet_since < turn.now < purchase.deadline:
+        purchase.quiet_since, purchase.nudge_at = turn.now, seeking.wait_out_limit(turn)
+        return
     elif purchase.award is None or _has_lapsed(turn, purchase.award):
         seeking.seek(turn)
     if purchase.ending is None and purchase.award and purchase.award.payment is not None:

@@ -98,6 +98,7 @@ class View:
     keys: Keys
     directory: Directory
     online: bool
+    paced: bool
     trouble: str | None
     refusal: str | None
 

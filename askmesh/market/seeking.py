@@ -36,8 +36,9 @@ def seek(turn: Turn) -> None:
             _time_out(turn)
     elif view.refusal and not purchase.answered:
         turn.give_up("unserved", "no_seller", f"the relay refuses the ask: {view.refusal}")
-    elif not view.online and purchase.award:
-        turn.wait_for(f"a relay: {view.trouble}")  # the receipt may be waiting there
+    elif not view.online and (purchase.award or turn.job.parent):
+        # A receipt may be waiting there. And a child that gave up would only fail its parent.
+        turn.wait_for(f"a relay: {view.trouble}")
     elif not view.online:
         _wait_or_give_up(turn, "a relay", f"no relay can be reached: {view.trouble}")
     elif purchase.auction:
@@ -75,6 +76,13 @@ def back_off(turn: Turn, trade: str) -> None:
     jitter = 0.5 + zlib.crc32(trade.encode()) / 2**32
     turn.purchase.retry_at = turn.now + pause_s * jitter
     turn.wake(turn.purchase.retry_at)
+
+
+def wait_out_limit(turn: Turn) -> float:
+    """Our words have yet to leave, so silence is nobody's fault. Gives when an answer is due."""
+    turn.purchase.give_up_at = turn.now + PATIENCE_S
+    turn.wake(turn.now + 1)
+    return turn.now + 1 + QUOTE_WINDOW_S
 
 
 def _ask(turn: Turn) -> None:
@@ -134,6 +142,9 @@ def _judge(turn: Turn, auction: Auction) -> None:
     bids = [bid for bid in auction.bids if _is_trusted(turn, bid.candidate)]
     best = min(bids, key=lambda bid: rank(bid.candidate), default=None)
     contested = any(best is None or rank(one) < rank(best.candidate) for one in auction.awaited)
+    if contested and best is None and turn.view.paced:
+        turn.purchase.auction = replace(auction, closes_at=wait_out_limit(turn))
+        return
     if contested and not turn.is_due(auction.closes_at):
         return
     turn.purchase.auction = None

@@ -220,7 +220,7 @@ def _close(sale: Sale, *, paid: bool) -> list[Effect]:
     sale.is_open = False
     if paid and sale.finished:
         return [_book(sale, "settle", sale.finished.cost_msat)]
-    return [_book(sale, "void", 0)]
+    return [_book(sale, "void", 0)] if sale.runs else []
 
 
 def _book(sale: Sale, kind: Literal["reserve", "settle", "void"], msat: int) -> Book:

@@ -198,6 +198,7 @@ class Buying(Driver[Purchase, Input, Effect]):
             desk.keys,
             self.sellers.directory,
             relay.online,
+            relay.paced,
             relay.trouble,
             relay.refusal,
         )

@@ -130,7 +130,8 @@ class Children:
             return MAX_MSAT
         jobs = [purchase.order.job for purchase in self._buying.states.values()]
         out = sum(job.budget_msat for job in jobs if job.pay == "cashu" and job.parent)
-        return self._settings.payments.outstanding_msat - out
+        locked = self._buying.desk.settlement("cashu").outstanding_msat()  # also after a job ends
+        return self._settings.payments.outstanding_msat - max(out, locked)
 
     def _note(self, child: Purchase) -> None:
         job = child.order.job

@@ -53,7 +53,8 @@ class Reporter:
         self._schedule(soon=self._sent < len(self._events))
 
     def _schedule(self, *, soon: bool) -> None:
-        soonest_s = _THROTTLED_S if self._desk.relay.trouble else _COALESCE_S
+        relay = self._desk.relay
+        soonest_s = _THROTTLED_S if relay.paced or relay.trouble else _COALESCE_S
         self._timer.cancel()
         self._is_soon = soon
         self._timer = asyncio.get_running_loop().call_later(

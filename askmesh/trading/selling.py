@@ -137,19 +137,20 @@ class Selling(Driver[Sale, Input, Effect]):
             return
         is_own_child = job.parent is not None and buyer == self.desk.keys.public
         standing = self._standing(buyer, job.pay, accept.hold_msat, is_child=is_own_child)
-        if decline := admission.decline_accept(accept, ask, job, standing):
+        decline = admission.decline_accept(accept, ask, job, standing)
+        is_served = self.offer.open or not standing.not_member
+        if decline and not (job.pay == "cashu" and self.offer.mints and is_served):
             self._decline(buyer, decline)
-            if accept.payment and self.offer.mints and self._is_served(buyer):
-                self._give_back(buyer, accept.trade, accept.payment)
             return
         account, _ = self._allowance(buyer, job.pay)
         sale = seller.new_sale(accept, job, account, standing, self.desk.clock.now())
+        if decline:  # saved, since releasing the hold reveals the key that would seal a result
+            self.declined += 1
+            self.drive(sale.key, sale, Bounced(decline.reason, decline.for_now), is_new=True)
+            return
         self._admitted.add(sale.key)
         self.drive(sale.key, sale, Resumed(), is_new=True)
         self.desk.store.then(lambda _: self._admitted.discard(sale.key))
-
-    def _is_served(self, buyer: str) -> bool:
-        return self.offer.open or buyer in self.desk.members.roster.members
 
     def _decline(self, buyer: str, decline: Decline) -> None:
         self.declined += 1
@@ -210,6 +211,8 @@ class Selling(Driver[Sale, Input, Effect]):
 
     def _stage(self, key: str, old: Sale, new: Sale, effects: list[Effect]) -> None:
         store, now, job = self.desk.store, self.desk.clock.now(), new.job
+        if new.runs == 0:
+            return
         if old.runs == 0:
             detail = {"buyer": new.buyer, "executor": job.executor, "commit": new.commit}
             store.audit(Entry(now, job.id, "start", detail))
@@ -244,7 +247,7 @@ class Selling(Driver[Sale, Input, Effect]):
                 case Claim():
                     self._spawn_once(f"claim {key}", partial(self._claim, state, effect.finished))
                 case GiveBack():
-                    self._give_back(state.buyer, state.trade, state.payment)
+                    self.desk.spawn(self._give_back(state))
 
     def _unsaved(self, key: str, lost: Sale, error: StorageError) -> None:
         """The job in hand goes back to its buyer. A saved result is still delivered."""
@@ -283,18 +286,14 @@ class Selling(Driver[Sale, Input, Effect]):
             )
         return events
 
-    def _give_back(self, buyer: str, trade_id: str, payment: str) -> None:
+    async def _give_back(self, sale: Sale) -> None:
         """One try will do, since the hold comes back by its locktime in any case."""
-        trade, cashu = Trade(trade_id, buyer, self.desk.keys.public), self.desk.settlement("cashu")
-
-        async def release() -> None:
-            with suppress(AskmeshError):
-                await cashu.check(trade, payment, 0, 0)
-            with suppress(AskmeshError):
-                await cashu.claim(trade, 0)
-
-        if len(self._under_way) < admission.MAX_OPEN_ROOTS:
-            self._spawn_once(f"release {sale_key(buyer, trade_id)}", release)
+        trade = Trade(sale.trade, sale.buyer, self.desk.keys.public)
+        settlement = self.desk.settlement(sale.job.pay)
+        with suppress(AskmeshError):
+            await settlement.check(trade, sale.payment, 0, 0)
+        with suppress(AskmeshError):
+            await settlement.claim(trade, 0)
 
     async def _claim(self, sale: Sale, finished: Finished) -> None:
         trade, pause_s = Trade(sale.trade, sale.buyer, self.desk.keys.public), 0.25

@@ -70,7 +70,7 @@ async def test_on_a_relay_with_a_tight_rate_limit_the_user_is_told_so():
         async with net.client() as client:
             for n in range(34):  # the last few are past the limit
                 result = await client.run(ECHO, input=bytes([n]))
-                assert result.output == bytes([n]) or "rate-limited" in result.error.message
+                assert result.output == bytes([n])
         report = json.loads((await cli(net.home, "doctor", "--json")).stdout)
     (finding,) = [check for check in report["checks"] if not check["ok"]]
     assert "rate-limited" in finding["message"]
