@@ -5,10 +5,11 @@ import traceback
 from collections import Counter, defaultdict
 
 from askmesh.market.seeking import PATIENCE_S
+from askmesh.ports import Trade
 from askmesh.protocol.asks import job_of
 from askmesh.protocol.jobs import TASK_TYPES
 from askmesh.protocol.messages import Decline
-from askmesh.protocol.receipts import receipt_tag
+from askmesh.protocol.receipts import Receipt, receipt_tag
 from askmesh.trading.sales import Sales
 from tests.sim.scripts import script_of
 from tests.sim.world import EPOCH
@@ -58,9 +59,10 @@ async def check(world):
     for error in world.loop.errors:
         raise Broken("".join(traceback.format_exception(error))) from error
     books = [Books(home) for home in world.homes]
-    _ledgers_agree(books)
+    _ledgers_agree(world, books)
     for one in books:
-        for rule in (_paid_once, _within_budget, _ends_once, _children_end_first, _none_lost):
+        _paid_once(one, books)
+        for rule in (_within_budget, _ends_once, _children_end_first, _none_lost):
             rule(one)
         await _results_are_true(one)
     give_up_at = world.loop.time() + _STRAGGLERS_S
@@ -96,7 +98,7 @@ class Books:
             self.trades[side, peer, trade].append(line)
 
 
-def _ledgers_agree(books):
+def _ledgers_agree(world, books):
     settled = {"buy": {}, "sell": {}}
     for one in books:
         me = one.home.keys.public
@@ -107,27 +109,49 @@ def _ledgers_agree(books):
             require(lines[1][1] <= lines[0][1], f"{trade} cost more than was reserved")
             if kinds[1] == "settle":
                 settled[side][trade, *((me, peer) if side == "buy" else (peer, me))] = lines[1][1]
+    for trade, hold in world.holds.items():
+        key = (trade.id, trade.buyer, trade.seller)
+        taken_msat = hold.taken_msat or 0
+        is_booked = settled["sell"].pop(key, 0) == taken_msat <= hold.msat
+        # A hold that its buyer gave up can still be taken, which only the budget bounds.
+        is_booked &= settled["buy"].pop(key, taken_msat) == taken_msat
+        require(is_booked, f"the ledgers disagree with the mint on {trade.id}")
     odd = sorted(key[0] for key, _ in settled["buy"].items() ^ settled["sell"].items())
     require(not odd, f"the ledgers disagree on {odd}")
 
 
-def _paid_once(books):
-    payments = defaultdict(list)
+def _paid_once(books, all_books):
+    """A seller that fails is repaid only the ecash that it laid out on children."""
+    sales = (sale for one in all_books for sale in one.sales if sale.finished)
+    repaid = {sale.trade for sale in sales if sale.payment and _is_own_fault(sale.finished)}
+    paid, payments = Counter(), Counter()
     for (side, _, trade), (_, (_, msat, _)) in books.trades.items():
         if side == "buy" and msat:
-            payments[job_of(trade)].append(msat)
+            job_id = job_of(trade)
+            payments[job_id] += trade not in repaid
+            paid.update({job_id: msat, books.purchases[job_id].order.part_of: msat})
     for job_id, purchase in books.purchases.items():
-        paid = payments[job_id]
-        require(len(paid) <= 1, f"{job_id} was paid twice")
-        is_as_billed = sum(paid) == purchase.paid_msat == purchase.ending.cost_msat
-        require(is_as_billed, f"{job_id} was paid {paid}, which is not its cost")
+        require(payments[job_id] <= 1, f"{job_id} was paid twice")
+        require(paid[job_id] == purchase.paid_msat, f"{job_id} was not paid what it says")
+        if purchase.order.job.pay == "tab" and purchase.order.job.verify == "none":
+            require(paid[job_id] == purchase.ending.cost_msat, f"{job_id} was not paid its cost")
+
+
+def _is_own_fault(finished):
+    error = Receipt.decode(finished.receipt).error
+    return error is not None and error.code == "node"
 
 
 def _within_budget(books):
-    spent = Counter()
+    spent, holds = Counter(), books.home.world.holds
+    for (side, seller, trade), (_, (_, msat, _)) in books.trades.items():
+        if side == "buy":
+            hold = holds.get(Trade(trade, books.home.keys.public, seller))
+            gone_msat = (hold.taken_msat or 0) if hold else msat
+            spent[job_of(trade)] += gone_msat
+            spent[books.purchases[job_of(trade)].order.part_of] += gone_msat
     for job_id, purchase in books.purchases.items():
-        require(purchase.paid_msat <= purchase.order.job.budget_msat, f"{job_id} is over budget")
-        spent[purchase.order.part_of] += purchase.paid_msat
+        require(spent[job_id] <= purchase.order.job.budget_msat, f"{job_id} is over budget")
     billed = Counter()
     for sale in books.sales:
         require(spent[sale.key] <= sale.budget_msat, f"{sale.trade}'s children are over budget")
@@ -163,8 +187,9 @@ def _none_lost(books):
         if side == "sell" or trade in declined or last[0] == "settle":
             continue
         was_last = last[2] == books.ended_at[job_of(trade)]
-        if purchase.cancelled_at is None and was_last:
-            is_late = purchase.ending.error.code == "timeout"
+        code = purchase.ending.error and purchase.ending.error.code
+        if was_last and purchase.ending.proof is None and code in ("timeout", "no_seller"):
+            is_late = code == "timeout"
             due_at = purchase.deadline if is_late else reserve[2] + PATIENCE_S
             tag = receipt_tag(home.keys, seller, home.keys.public, trade)
             stored_at = EPOCH + home.skew_s + world.network.receipts_at.get(tag, float("inf"))
@@ -179,7 +204,7 @@ async def _results_are_true(books):
         require(result.status == purchase.ending.status, f"{job_id} has two statuses")
         if result.status == "completed":
             script = script_of(TASK_TYPES[job.executor].decode(job.task.data))
-            require(result.output == script.output(job_id), f"{job_id} has the wrong output")
+            require(result.output == script.output, f"{job_id} has the wrong output")
     for told_home, result in home.world.endings:
         if told_home is home:
             require(result == stored.get(result.id), f"{result.id} was told another ending")
@@ -191,7 +216,7 @@ def _left_in_memory(process):
         for name, value in vars(part).items():
             if isinstance(value, dict | set | list) and value:
                 yield f"{process.token} keeps {type(part).__name__}.{name}: {value}"
-    if trader.sellers.directory.awarded:
+    if trader.sellers.directory.awarded or trader.sellers.directory.locked_msat:
         yield f"{process.token} still counts awards"
     if trader.selling:
         slots = trader.selling.shop.slots

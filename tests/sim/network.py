@@ -105,6 +105,7 @@ class Link:
 
     def __init__(self, network, process):
         self.online = False
+        self._is_limited = False
         self._network, self._process = network, process
         self._is_connected = False
         self._callbacks = []
@@ -121,6 +122,15 @@ class Link:
     @property
     def is_reachable(self):
         return self._network.is_up and not self._process.home.is_cut_off and self._process.is_alive
+
+    @property
+    def paced(self):
+        return self._is_limited and bool(self._outbox)
+
+    def set_limited(self, is_limited):
+        """While the relay limits our rate, events wait in the outbox."""
+        self._is_limited = is_limited
+        self._flush()
 
     def review(self, noticed_in_s):
         if self._is_connected and not self.is_reachable:
@@ -147,7 +157,7 @@ class Link:
     def send(self, event, *, urgent=True):
         if not self._process.survives_effect():
             return
-        if self._is_connected:
+        if self._is_connected and not self._is_limited:
             self._network.sent[event.kind] += 1
             self._network.carry(self._process.world.context, self._network.take, event)
         else:
@@ -155,11 +165,18 @@ class Link:
 
     async def publish(self, event):
         await self._round_trip()
-        self._network.take(event)
+        if self._process.survives_effect():
+            self._network.take(event)
 
     async def query(self, filters):
         await self._round_trip()
         return self._network.find([EventFilter.parse(each) for each in filters])
+
+    async def visit(self, server):
+        """One request to a server other than the relay."""
+        await asyncio.sleep(4 * self._network.delay_s())
+        if not self.is_reachable:
+            raise Unavailable(f"{server} is out of reach")
 
     def pass_on(self, name, event):
         filters, _ = self._subscriptions[name]
@@ -195,12 +212,15 @@ class Link:
             for event in self._network.find(filters):
                 self._receive(name, event)
         self.online = True
+        self._flush()
+        for callback in self._callbacks:
+            callback()
+
+    def _flush(self):
         outbox, self._outbox = self._outbox, []
         for queued_at, event in outbox:
             if not is_ephemeral(event.kind) or self._network.loop.time() < queued_at + STALE_S:
                 self.send(event)
-        for callback in self._callbacks:
-            callback()
 
 
 class BlobLink:
@@ -212,7 +232,7 @@ class BlobLink:
     async def put(self, data):
         if len(data) <= MAX_INLINE_BYTES:
             return Body.inline(data)
-        await self._transfer()
+        await self._link.visit("the blob server")
         name = sha256(data)
         self._network.blobs[name] = data
         blob = BlobRef(sha256=name, size=len(data), key=name, servers=())
@@ -221,10 +241,5 @@ class BlobLink:
     async def read(self, body):
         if body.data is not None:
             return body.data
-        await self._transfer()
+        await self._link.visit("the blob server")
         return self._network.blobs[body.sha256]
-
-    async def _transfer(self):
-        await asyncio.sleep(4 * self._network.delay_s())
-        if not self._link.is_reachable:
-            raise Unavailable("the blob server is out of reach")

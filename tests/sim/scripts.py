@@ -5,16 +5,21 @@ from typing import Literal
 
 from askmesh.errors import JobFailed
 from askmesh.limits import MAX_INLINE_BYTES
-from askmesh.ports import Child
+from askmesh.ports import Child, Outcome, Run
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.reports import Failure
 from askmesh.protocol.wasm import WasmTask
-from askmesh.protocol.wire import Wire
+from askmesh.protocol.wire import Wire, sha256
 from tests.sim.network import on_grid
+
+_WASM_FUEL_PER_MSAT = 10**8
 
 
 class Script(Wire):
+    number: int = 0
+    """Tells apart the outputs of scripts that are otherwise the same."""
     seconds: float = 0
     """For a leaf's work, or for each of an agent's steps."""
     msat: int = 5
@@ -30,8 +35,9 @@ class Script(Wire):
             return AgentTask(task=self.encode().decode())
         return WasmTask(program=Body.inline(self.encode()))
 
-    def output(self, job_id):
-        return job_id.encode() * (MAX_INLINE_BYTES // 16 if self.is_large else 1)
+    @property
+    def output(self):
+        return sha256(self.encode()).encode() * (MAX_INLINE_BYTES // 32 if self.is_large else 1)
 
 
 def script_of(task):
@@ -46,7 +52,7 @@ class Scripted:
         script = script_of(task)
         self._process.began(context.job)
         if not script.steps:
-            await self._burn(script, context, fuel_per_msat=10**8)
+            await self._burn(script, context, fuel_per_msat=_WASM_FUEL_PER_MSAT)
         for number in range(len(context.journal), len(script.steps)):
             await self._burn(script, context, fuel_per_msat=1)
             context.emit(RunEvent(type="note", text=f"step {number}"))
@@ -55,10 +61,20 @@ class Scripted:
             await context.record(b"%d" % number)
         if script.fault:
             raise JobFailed(script.fault, "as the script says")
-        context.outcome.output = script.output(context.job.id)
+        context.outcome.output = script.output
 
     async def _burn(self, script, context, fuel_per_msat):
         if script.seconds:
             now = asyncio.get_running_loop().time()
             await asyncio.sleep(on_grid(now + script.seconds) - now)
         context.meter.charge(script.msat * fuel_per_msat)
+
+
+class Referee:
+    """The buyer's own sandbox."""
+
+    async def run(self, task, blobs, fuel):
+        script = script_of(task)
+        error = script.fault and Failure(code=script.fault, message="as the script says")
+        outcome = Outcome(b"" if error else script.output)
+        return Run(outcome, script.msat * _WASM_FUEL_PER_MSAT, error)

@@ -48,11 +48,12 @@ class Storm:
             *(self._full_disk,) * 2,
             self._partition,
             self._outage,
+            self._rate_limit,
             self._hang,
             self._close_lid,
             self._leave,
         )
-        acts = [self._buy] * rng.randint(1, 3) + rng.choices(misfortunes, k=rng.randint(0, 5))
+        acts = [self._buy] * rng.randint(1, 3) + rng.choices(misfortunes, k=rng.randint(1, 6))
         await asyncio.gather(*map(self._at_some_time, acts))
         await asyncio.sleep(rng.choice((0, 3, 10)))
         world.network.weather = Weather()
@@ -95,6 +96,7 @@ class Storm:
                 for _ in range(rng.choice((1, 1, 2)))
             )
         return Script(
+            number=rng.randrange(10**6),
             seconds=rng.choice((0, 0.1, 1) if steps else (0, 0, 0.1, 1, 4, 14)),
             msat=rng.choice((1, 5, 5, 200)),
             fault=rng.choice((*(None,) * 10, "trap", "node")),
@@ -127,6 +129,10 @@ class Storm:
                 budget_msat=rng.choice((10, 1500, 100_000, 100_000)),
                 timeout_s=rng.choice((3, 15, 40, 40)),
                 max_depth=rng.choice((1, 2, 2)) if script.steps else 0,
+                pay=rng.choice(("tab", "tab", "tab", "cashu")),
+                verify="none"
+                if script.steps
+                else rng.choice((*("none",) * 5, "dual", "sample:.5")),
             )
             self.buyer.start("client").buy(order)
         if rng.random() < 0.2:
@@ -180,6 +186,13 @@ class Storm:
         self.world.set_relay(is_up=False, noticed_in_s=self._noticed_in_s())
         await self._a_while()
         self.world.set_relay(is_up=True)
+
+    async def _rate_limit(self):
+        process = self._victim()
+        self.world.note(process.token, "is rate-limited")
+        process.link.set_limited(True)
+        await self._a_while()
+        process.link.set_limited(False)
 
     async def _full_disk(self):
         home = self._victim().home

@@ -26,8 +26,9 @@ from askmesh.trading.members import Members
 from askmesh.trading.purchases import Purchases
 from askmesh.trading.trader import Trader
 from tests.sim.loop import PROCESS, VirtualLoop
+from tests.sim.mint import Purse
 from tests.sim.network import BlobLink, Link, Network
-from tests.sim.scripts import Scripted
+from tests.sim.scripts import Referee, Scripted
 
 EPOCH = 1_800_000_000
 _MODEL = ModelOffer(name="default", model="scripted", family="scripted", context_tokens=1)
@@ -45,16 +46,17 @@ class World(logging.Handler):
         self.network = Network(self.loop, self.rng)
         self.make_keys = keys
         self.homes = []
-        self.roster = Roster()
+        self.roster = Roster(members={})
+        self.holds = {}
         self.story = []
         self.runs = Counter()  # how often an executor has begun each job
         self.endings = []  # as each follower was told them
 
-    def add_home(self, name, *, skew_s=0.0, **node):
+    def add_home(self, name, *, skew_s=0.0, is_member=True, **node):
         home = Home(self, name, skew_s, NodeSettings(**node))
         self.homes.append(home)
-        members = self.roster.members | {home.keys.public: name}
-        self.roster = self.roster.model_copy(update={"members": members})
+        if is_member:
+            self.roster.members[home.keys.public] = name
         return home
 
     def run(self, story):
@@ -138,8 +140,8 @@ class Home:
         task, rng = script.task, self.world.rng
         usual = {"budget_msat": 100_000, "timeout_s": 600, "fuel_max": DEFAULT_FUEL[task.executor]}
         usual |= {"id": rng.randbytes(16).hex(), "max_depth": 3 if script.steps else 0}
-        body, nonce = Body.inline(task.encode()), rng.randbytes(32).hex()
-        return order_for(Job(nonce=nonce, executor=task.executor, task=body, **usual | terms), task)
+        usual |= {"task": Body.inline(task.encode()), "nonce": rng.randbytes(32).hex()}
+        return order_for(Job(executor=task.executor, **usual | terms), task)
 
 
 class Process:
@@ -175,8 +177,8 @@ class Process:
             clock=home,
             relay=self.link,
             blobs=BlobLink(network, self.link),
-            settlement=lambda _: Tab(),
-            referee=None,
+            settlement={"tab": Tab(), "cashu": Purse(self)}.get,
+            referee=Referee(),
         )
         self.buying = self.trader.buying
         self._overhear(self.trader.desk.post)
@@ -200,6 +202,9 @@ class Process:
             max_depth=node.max_depth,
             max_memory_bytes=MAX_MEMORY_BYTES,
             models=(_MODEL,),
+            mints=("mint",),
+            open=node.open,
+            free=node.open,
         )
 
     def _overhear(self, post):

@@ -1,0 +1,360 @@
+"""One misfortune at a time. Each story also ends with a check of every invariant."""
+
+from asyncio import gather, sleep
+
+import pytest
+
+from askmesh.market.directory import QUEUE_PER_SLOT
+from askmesh.protocol.events import Kind
+from askmesh.protocol.messages import Accept, Decline, Settled
+from tests.sim.network import Weather
+from tests.sim.scripts import Script
+from tests.sim.stage import ledger
+
+QUICK, SLOW = Script(), Script(seconds=30)
+
+
+def test_an_accept_that_comes_twice_and_again_after_a_restart_runs_once(stage):
+    node = stage.add_home("node")
+    stage.network.weather = Weather(repeated=1)
+
+    @stage.play
+    async def story():
+        job_id, result = stage.buy(Script(seconds=1))
+        assert (await result).status == "completed"
+        await sleep(2)
+        node.start("node").kill()
+        node.start("node")
+        await sleep(1)
+        receipts = stage.network.sent[Kind.RECEIPT]
+        stage.client.trader.desk.post.send(node.keys.public, stage.sent(Accept)[0])
+        await sleep(1)
+        assert stage.network.sent[Kind.RECEIPT] == receipts + 1
+        assert stage.runs[job_id] == 1
+        assert ledger(node, "sell") == [("settle", 5)]
+
+
+def test_a_buyer_that_dies_mid_job_pays_once_when_it_returns_an_hour_later(stage):
+    node = stage.add_home("node")
+
+    @stage.play
+    async def story():
+        job_id, _ = stage.buy(SLOW)
+        await sleep(5)
+        stage.client.kill()
+        await sleep(3600)  # past the deadline, and many rounds of pruning
+        assert ledger(node, "sell") == []
+        assert (await stage.client.follow(job_id)).output == SLOW.output
+        await sleep(1)
+        assert ledger(node, "sell") == ledger(stage.laptop, "buy") == [("settle", 5)]
+
+
+def test_a_laptop_that_wakes_past_the_deadline_on_a_dead_connection_finds_its_result(stage):
+    stage.add_home("node")
+
+    @stage.play
+    async def story():
+        _, result = stage.buy(SLOW, timeout_s=60)
+        await sleep(5)
+        stage.client.freeze()
+        stage.laptop.set_cut_off(True, noticed_in_s=140)
+        await sleep(100)
+        stage.laptop.set_cut_off(False)
+        stage.client.thaw()
+        assert (await result).status == "completed"
+
+
+@pytest.mark.parametrize("dies_after_s", [0, 0.5, 3.1, 5.9])
+def test_a_hung_seller_loses_the_job_within_15_seconds_and_its_answer_is_unpaid(
+    stage, dies_after_s
+):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        job_id, result = stage.buy(Script(seconds=8))
+        first = stage.seller_of(job_id)
+        await sleep(dies_after_s)
+        first.start("node").freeze()
+        await sleep(15)
+        assert stage.runs[job_id] == (2 if dies_after_s else 1)
+        first.start("node").thaw()
+        assert (await result).seller != first.keys.public
+        await sleep(10)
+        assert ledger(first, "sell") == [("void", 0)]
+        assert ledger(stage.laptop, "buy") == [("void", 0), ("settle", 5)]
+
+
+def test_a_second_relay_that_keeps_reconnecting_does_not_keep_a_dead_seller_in_the_job(stage):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        job_id, _ = stage.buy(SLOW)
+        await sleep(1)
+        stage.seller_of(job_id).start("node").kill()
+        for _ in range(7):
+            await sleep(2)
+            stage.client.call(stage.client.buying.on_online)
+        assert stage.runs[job_id] == 2
+        for home in stage.homes[1:]:
+            home.start("node")
+
+
+def test_a_restarted_seller_resumes_an_agent_and_keeps_its_children(stage):
+    stage.add_home("agents", executors=("agent",))
+    stage.add_home("programs", executors=("wasm",))
+
+    @stage.play
+    async def story():
+        job_id, result = stage.buy(Script(steps=((QUICK,), (Script(seconds=4),))))
+        await sleep(2)
+        home = stage.seller_of(job_id)
+        home.start("node").kill()
+        home.start("node")
+        tree = await result
+        assert [stage.runs[one.id] for one in tree.walk()] == [2, 1, 1]
+        assert tree.cost_msat == 20
+
+
+def test_a_seller_that_was_down_past_the_deadline_bills_nothing(stage):
+    node = stage.add_home("node")
+
+    @stage.play
+    async def story():
+        job_id, _ = stage.buy(Script(steps=((QUICK,), (SLOW,))), timeout_s=40)
+        await sleep(2)
+        for process in stage.processes:
+            process.kill()
+        await sleep(60)
+        node.start("node")
+        await sleep(20)
+        result = await stage.client.follow(job_id)
+        assert (result.error.code, result.cost_msat) == ("node", 0)
+
+
+@pytest.mark.parametrize(("budget_msat", "jobs"), [(100_000, 1 + 7 + 7 * 5), (3000, 1 + 7)])
+def test_five_children_at_every_step_stay_within_depth_count_and_budget(stage, budget_msat, jobs):
+    stage.add_home("node", slots=1, max_children=7)
+    second = Script(steps=((Script(steps=((QUICK,),)),) * 5,))
+
+    @stage.play
+    async def story():
+        _, result = stage.buy(
+            Script(steps=((second,) * 5,) * 2), max_depth=2, budget_msat=budget_msat
+        )
+        tree = await result
+        assert tree.status == "completed"
+        assert len(list(tree.walk())) == jobs
+        assert tree.cost_msat <= budget_msat
+
+
+def test_a_cancel_reaches_the_whole_tree_although_the_first_save_of_it_fails(stage):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        job_id, _ = stage.buy(Script(steps=((Script(steps=((SLOW, SLOW),)), SLOW),)))
+        await sleep(2)
+        stage.laptop.set_write_failures(1)
+        stage.client.cancel(job_id)
+        await sleep(0.1)
+        stage.laptop.set_write_failures(0)
+        tree = await stage.client.follow(job_id)
+        assert [one.status for one in tree.walk()] == ["cancelled"] * 5
+
+
+@pytest.mark.parametrize("pay", ["tab", "cashu"])
+def test_a_rate_limit_neither_multiplies_events_nor_blames_the_seller(stage, pay):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        stage.client.link.set_limited(True)
+        _, result = stage.buy(QUICK, pay=pay)
+        await sleep(30)
+        stage.client.link.set_limited(False)
+        assert (await result).status == "completed"
+        assert stage.network.sent[Kind.ASK] == len(stage.sent(Accept)) == 1
+
+
+def test_a_child_waits_out_a_relay_outage(stage):
+    stage.add_home("node")
+
+    @stage.play
+    async def story():
+        _, result = stage.buy(Script(seconds=2, steps=((QUICK,),)))
+        await sleep(1)
+        stage.set_relay(is_up=False)
+        await sleep(60)
+        stage.set_relay(is_up=True)
+        assert [one.status for one in (await result).walk()] == ["completed"] * 2
+
+
+@pytest.mark.parametrize(
+    ("trouble", "said", "within_s"),
+    [
+        ("no node", "no node is online", 2.5),
+        ("declined", "node declined, as your daily cap there is used up", 0.5),
+        ("unfit", "node runs no wasm jobs", 0.5),
+        ("refused", "the relay refuses the ask: blocked: members only", 0.5),
+        ("no relay", "no relay can be reached", 11),
+        ("silent", "node did not answer", 11),
+    ],
+)
+def test_a_job_that_nobody_takes_soon_says_why(stage, trouble, said, within_s):
+    if trouble != "no node":
+        executors = ("agent",) if trouble == "unfit" else ("wasm",)
+        node = stage.add_home("node", daily_cap_msat=0, executors=executors)
+
+    @stage.play
+    async def story():
+        if trouble == "refused":
+            stage.client.link.refusal = "blocked: members only"
+        elif trouble == "no relay":
+            stage.set_relay(is_up=False)
+        elif trouble == "silent":
+            node.start("node").kill()
+        await sleep(0.1)
+        began_at, result = stage.loop.time(), await stage.buy(QUICK)[1]
+        assert (result.status, result.error.code) == ("unserved", "no_seller")
+        assert said in result.error.message
+        assert stage.loop.time() - began_at <= within_s
+
+
+@pytest.mark.parametrize("skew_s", [-90, 90])
+def test_a_tree_runs_on_a_node_whose_clock_is_90_seconds_off(stage, skew_s):
+    stage.add_home("agents", executors=("agent",), skew_s=skew_s)
+    stage.add_home("programs", executors=("wasm",))
+
+    @stage.play
+    async def story():
+        tree = await stage.buy(Script(steps=((SLOW,),)), timeout_s=35)[1]
+        assert [stage.runs[one.id] for one in tree.walk() if one.status == "completed"] == [1, 1]
+
+
+def test_the_later_of_two_offers_in_one_second_wins_also_across_a_restart(stage):
+    node = stage.add_home("node")
+
+    @stage.play
+    async def story():
+        listings, trader = stage.client.trader.sellers.directory.listings, node.start("node").trader
+        trader.offering.change(trader.selling.offer.model_copy(update={"slots": 9}))
+        await sleep(0.1)
+        assert listings[node.keys.public].offer.slots == 9
+        node.start("node").kill()
+        node.start("node")
+        await sleep(0.1)
+        assert listings[node.keys.public].offer.slots == 4
+        assert stage.loop.time() < 1
+
+
+def test_a_seller_with_a_full_disk_hands_the_job_on_and_recovers(stage):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        job_id, result = stage.buy(Script(seconds=2))
+        await sleep(1)
+        first = stage.seller_of(job_id)
+        first.set_write_failures(1)
+        assert (await result).seller != first.keys.public
+        assert "cannot write to its disk" in stage.sent(Decline)[0].reason
+        first.set_write_failures(0)
+        assert (await stage.buy(QUICK, to=first.keys.public)[1]).status == "completed"
+
+
+def test_a_seller_with_a_full_disk_still_delivers_what_it_had_saved(stage):
+    node = stage.add_home("node")
+
+    @stage.play
+    async def story():
+        _, result = stage.buy(Script(seconds=1))
+        await sleep(0.5)
+        stage.network.weather = Weather(lost=1)
+        await sleep(1)
+        node.set_write_failures(1)
+        stage.network.weather = Weather()
+        assert (await result).status == "completed"
+        node.set_write_failures(0)
+
+
+def test_a_buyer_with_a_full_disk_pays_nothing_until_it_can_keep_the_result(stage):
+    stage.add_home("node")
+
+    @stage.play
+    async def story():
+        job_id, result = stage.buy(Script(seconds=1, is_large=True))
+        await sleep(0.5)
+        stage.laptop.set_write_failures(1)
+        assert await result is None
+        await sleep(30)
+        assert stage.sent(Settled) == []
+        stage.laptop.set_write_failures(0)
+        assert (await stage.client.follow(job_id)).status == "completed"
+        assert stage.runs[job_id] == 1
+
+
+def test_a_node_at_five_times_its_capacity_keeps_its_rate_and_its_bound(stage):
+    node = stage.add_home("node", slots=2)
+    buyers = [stage.add_home(f"buyer-{n}", executors=("llm",)) for n in range(5)]
+    room, script = 2 * QUEUE_PER_SLOT, Script(seconds=0.25)
+
+    @stage.play
+    async def story():
+        orders = [(home, home.order(script)) for home in buyers for _ in range(room)]
+        results = gather(*(home.start("node").buy(order) for home, order in orders))
+        selling, most, idle_s = node.start("node").trader.selling, 0, 0
+        while not results.done():
+            await sleep(0.125)
+            most, idle_s = max(most, len(selling.works)), idle_s + 0.125 * (len(selling.works) < 2)
+        assert {result.status for result in results.result()} == {"completed"}
+        assert most == room
+        assert idle_s < 2  # of 20 s of work
+        assert {one.reason for one in stage.sent(Decline)} == {"it is full"}
+        assert set(stage.runs.values()) == {1}
+
+
+def test_jobs_under_a_daily_cap_wait_for_each_other_and_then_stop_at_it(stage):
+    node = stage.add_home("node", daily_cap_msat=25)
+
+    @stage.play
+    async def story():
+        script = Script(seconds=1, msat=10)
+        results = await gather(*(stage.buy(script, budget_msat=20)[1] for _ in range(4)))
+        codes = sorted(result.error.code if result.error else "" for result in results)
+        assert codes == ["", "", "no_seller", "out_of_budget"]
+        await sleep(1)
+        assert sum(msat for _, msat in ledger(node, "sell")) == 25
+
+
+def test_a_job_id_that_comes_back_after_pruning_makes_a_new_trade(stage):
+    stage.add_home("node")
+
+    @stage.play
+    async def story():
+        job_id, result = stage.buy(QUICK)
+        await result
+        await sleep(1)
+        for table in ("purchases", "events"):
+            stage.laptop.db.execute(f"DELETE FROM {table}")
+        assert (await stage.buy(QUICK, id=job_id)[1]).status == "completed"
+        await sleep(1)
+        first = stage.sent(Accept)[0].trade
+        for home in stage.homes:  # as the ledgers too will be pruned
+            home.db.execute("DELETE FROM ledger WHERE trade = ?", (first,))
+
+
+def test_all_holds_to_a_new_stranger_share_one_exposure(stage):
+    stage.add_home("stranger", is_member=False, open=True, slots=8)
+    terms = {"open": True, "pay": "cashu", "budget_msat": 40_000, "fuel_max": 10**13}
+
+    @stage.play
+    async def story():
+        results = gather(*(stage.buy(Script(seconds=1), **terms)[1] for _ in range(6)))
+        most_msat, purse = 0, stage.client.trader.desk.settlement("cashu")
+        while not results.done():
+            await sleep(0.05)
+            most_msat = max(most_msat, purse.outstanding_msat())
+        assert {result.status for result in results.result()} == {"completed"}
+        assert most_msat == 80_000

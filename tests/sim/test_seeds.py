@@ -1,0 +1,121 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from askmesh.market.budget import Budget
+from askmesh.market.effects import Book, Send
+from askmesh.market.turn import Turn
+from askmesh.trading.buying import Buying
+from askmesh.trading.children import Children
+from askmesh.trading.driver import Driver
+from tests.sim import scale, seeds
+from tests.sim.invariants import Broken
+from tests.sim.shortcuts import shortcuts
+
+SIMULATE = Path(__file__).parents[2] / "scripts" / "simulate"
+
+
+@pytest.fixture(autouse=True)
+def cheap():
+    with shortcuts():
+        yield
+
+
+def failures(span):
+    for seed in span:
+        try:
+            seeds.play(seeds.new_world(seed))
+        except Broken as error:
+            yield f"scripts/simulate --seed {seed}  # {error}"
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_every_invariant_holds_through_a_hundred_storms(first):
+    assert list(failures(range(first, first + 100))) == []
+
+
+def test_a_seed_tells_the_same_story_in_another_process():
+    worlds = [seeds.new_world(seed) for seed in range(10)]
+    for world in worlds:
+        seeds.play(world)
+    seed = max(range(10), key=lambda seed: len(worlds[seed].story))
+    command = [sys.executable, SIMULATE, "--seed", str(seed)]
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    replay = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+    assert replay.stdout.splitlines()[:-1] == list(seeds.story_of(worlds[seed]))
+
+
+def test_the_events_that_a_job_takes_do_not_grow_with_the_mesh():
+    small, large = scale.measure(10, jobs=10), scale.measure(1000, jobs=10)
+    assert large["job"]["sent"] <= 4  # the ask, the accept, the receipt and the settlement
+    assert large["quotes_per_child"] == small["quotes_per_child"] == 4
+    assert large["tree"]["delivered"] <= small["tree"]["delivered"] * 1.15
+
+
+def settle_twice(monkeypatch):
+    book = Turn.book
+
+    def twice(turn, award, kind, msat):
+        book(turn, award, kind, msat)
+        if kind == "settle":
+            for again in ("reserve", "settle"):  # under another name, or the database would refuse
+                turn.effects.append(
+                    Book("buy", again, award.seller, f"{award.trade}0", msat, "tab")
+                )
+
+    monkeypatch.setattr(Turn, "book", twice)
+
+
+def act_before_saving(monkeypatch):
+    def hasty(driver, state, signal):
+        state, effects = real(driver, state, signal)
+        for effect in effects:
+            if isinstance(effect, Send):
+                driver.desk.post.send(effect.to, effect.message)
+        driver.desk.post.drain()
+        return state, effects
+
+    real = Buying._step
+    monkeypatch.setattr(Buying, "_step", hasty)
+
+
+def give_every_child_the_whole_budget(monkeypatch):
+    monkeypatch.setattr(Budget, "shares", lambda self, asked, _: [self._budget_msat] * len(asked))
+
+
+def leave_children_running(monkeypatch):
+    async def close(children):
+        return [child for child in children._bought.values() if child.ending]
+
+    monkeypatch.setattr(Children, "close", close)
+
+
+def never_retry_a_failed_save(monkeypatch):
+    monkeypatch.setattr(Driver, "resume_later", lambda *_: None)
+
+
+def give_up_without_searching_the_relays(monkeypatch):
+    monkeypatch.setattr(Turn, "is_overdue", Turn.is_due)
+    monkeypatch.setattr(Turn, "recall", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (settle_twice, "disagree|twice"),
+        (act_before_saving, "disagree|never ends"),
+        (give_every_child_the_whole_budget, "over budget"),
+        (leave_children_running, "outlives its parent"),
+        (never_retry_a_failed_save, "never ends"),
+        (give_up_without_searching_the_relays, "was lost"),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, complaint, monkeypatch):
+    plant(monkeypatch)
+    first = next(failures(range(300)), "nothing was noticed")
+    print(first)
+    assert re.search(complaint, first)
