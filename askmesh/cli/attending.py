@@ -6,7 +6,8 @@ import os
 import sys
 import termios
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from askmesh.cli.drawing import Namer
@@ -14,9 +15,11 @@ from askmesh.cli.progress import Progress
 from askmesh.cli.terminal import one_line, say
 from askmesh.client.client import Client
 from askmesh.errors import AskmeshError
+from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.questions import Pending
 from askmesh.trading.approvals import MAX_OPEN_QUESTIONS
 
+_MAX_HELD_EVENTS = 10_000
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False}
 
 
@@ -46,7 +49,43 @@ def _barred(text: str) -> list[str]:
     return [f"  │ {line}" for line in text.splitlines()]
 
 
-async def attend(client: Client, root_job_id: str, progress: Progress | None = None) -> None:
+class _Screen:
+    """A job's progress, held back while a prompt is open so that it does not write over it."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._held: deque[RunEvent] | None = None
+
+    def __call__(self, event: RunEvent) -> None:
+        self._progress(event) if self._held is None else self._held.append(event)
+
+    def pause(self) -> None:
+        self._progress.pause()
+        self._held = deque(maxlen=_MAX_HELD_EVENTS)
+
+    def resume(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            for event in held:
+                self._progress(event)
+            self._progress.resume()
+
+
+@contextmanager
+def attended(
+    client: Client, root_job_id: str, progress: Progress
+) -> Iterator[Callable[[RunEvent], None]]:
+    """Run `attend` in the background. Gives what to call with each of the job's events."""
+    screen = _Screen(progress)
+    attending = asyncio.create_task(attend(client, root_job_id, screen))
+    try:
+        yield screen
+    finally:
+        attending.cancel()
+        screen.resume()
+
+
+async def attend(client: Client, root_job_id: str, screen: _Screen) -> None:
     """Show each question of a job's tree, and on a terminal prompt for it. Runs until cancelled."""
     queue: asyncio.Queue[Pending] = asyncio.Queue()
     settled: dict[str, asyncio.Event] = {}
@@ -67,12 +106,10 @@ async def attend(client: Client, root_job_id: str, progress: Progress | None = N
             asked = await queue.get()
             if asked.id not in settled:
                 continue
-            if progress:
-                progress.pause()
+            screen.pause()
             await _put(client, asked, settled[asked.id])
             settled.pop(asked.id, None)
-            if progress:
-                progress.resume()
+            screen.resume()
 
 
 async def _put(client: Client, asked: Pending, settled: asyncio.Event) -> None:

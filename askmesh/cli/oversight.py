@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from askmesh.cli.attending import attend, question_lines
+from askmesh.cli.attending import question_lines
 from askmesh.cli.options import parse_seconds
 from askmesh.cli.terminal import AsJson, command, one_line, safe, say, show, show_json
 from askmesh.client.client import Client
@@ -16,8 +16,6 @@ from askmesh.errors import UsageError
 from askmesh.home import Home
 from askmesh.storage.database import connect
 from askmesh.trading import audit as audit_log
-
-__all__ = ["app", "attend"]
 
 app = typer.Typer()
 

@@ -102,12 +102,12 @@ def read(
     matching = "FROM audit WHERE job >= :job AND job < :job || '~' AND at >= :since"
     if kinds:
         matching += " AND kind IN (SELECT value FROM json_each(:kinds))"
-    query = f"SELECT seq, at, job, kind, CAST(detail AS BLOB), lower(hex(hash)) {matching}"
+    query = f"SELECT seq, CAST(at AS REAL), job, kind, CAST(detail AS BLOB), hex(hash) {matching}"
     if last is not None:
         query = f"SELECT * FROM ({query} ORDER BY seq DESC LIMIT :last)"
     values = {"job": job, "since": since, "kinds": json.dumps(list(kinds)), "last": last}
     for seq, at, job_id, kind, detail, digest in db.execute(f"{query} ORDER BY seq", values):
-        yield Logged(at, job_id, kind, _parsed(detail), seq, digest)
+        yield Logged(at, job_id, kind, _parsed(detail), seq, digest.lower())
 
 
 def check(db: sqlite3.Connection, witness: Link | None = None) -> Checked:
@@ -159,8 +159,8 @@ def _detail(detail: Mapping[str, JsonValue]) -> str:
     text = _encode(dict(detail))
     if len(text) <= MAX_DETAIL_BYTES:
         return text
-    shorter = abridge(dict(detail), MAX_DETAIL_BYTES - 100)
-    shown = shorter if isinstance(shorter, dict) else {"cut": shorter}
+    share = (MAX_DETAIL_BYTES - KIB) // len(detail)
+    shown = {name: abridge(value, share) for name, value in detail.items()}
     return _encode({**shown, "whole_sha256": hashlib.sha256(text.encode()).hexdigest()})
 
 
@@ -189,10 +189,16 @@ def _start(db: sqlite3.Connection) -> Link:
 def _problem(before: Link, row: tuple[Any, ...]) -> str | None:
     seq, *_, digest = row
     if seq > before.seq + 1:
-        return f"{seq - before.seq - 1} missing before entry {seq}"
+        return _missing(before.seq + 1, seq - 1)
     if digest != _chain(before.hash, *row[:5]):
         return f"entry {seq} was edited or moved"
     return None
+
+
+def _missing(first: int, last: int) -> str:
+    return (
+        f"entry {first} is missing" if first == last else f"entries {first} to {last} are missing"
+    )
 
 
 def _pruned_problem(row: tuple[Any, ...]) -> str | None:

@@ -8,7 +8,9 @@ from askmesh.executors.agent.oversight.detectors import Detectors
 from askmesh.executors.agent.oversight.reading import Reading
 from askmesh.executors.agent.oversight.words import Text
 
-DATA = Path(__file__).parents[1] / "executors/agent/oversight/data"
+ROOT = Path(__file__).parents[2]
+FAULTS = ("drift", "hedging", "mismatch")
+DATA = ROOT / "tests/executors/agent/oversight/data"
 SANDBOXED = {"calc", "sha256", "regex_search", "fetch_blob", "sub_ask", "run_python", "run_wasm"}
 SANDBOXED |= {"notes_write", "notes_read", "finish"}
 
@@ -40,3 +42,22 @@ def flags(case):
 def shares_no_word(case):
     """The baseline: no telling word of the task is in the step's reasoning or call."""
     return Reading(action(case)).content.isdisjoint(Text(case["task"]).content)
+
+
+def table():
+    """The scores, as the manual has them."""
+    rows = [
+        "| Steps | Method | Recall | False alarms | Drift | Hedging | Mismatch |",
+        "|---" * 7 + "|",
+    ]
+    for name, title in (("heldout", "Held-out"), ("tuning", "Tuning")):
+        for method, is_flagged in (("Detectors", flags), ("Word overlap", shares_no_word)):
+            scored = [(case["label"], bool(is_flagged(case))) for case in load(name)]
+            columns = (FAULTS, ["ok"], *([fault] for fault in FAULTS))
+            cells = [_share([hit for label, hit in scored if label in each]) for each in columns]
+            rows.append(f"| {title} | {method} | {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def _share(hits):
+    return f"{sum(hits) / len(hits):.0%} ({sum(hits)}/{len(hits)})"

@@ -25,25 +25,35 @@ class Detectors:
             "mismatch": mismatch,
         }
         self._latest: Reading | None = None
+        self._unreported: list[Flag] = []
 
     def inspect(self, action: Action) -> list[Flag]:
-        step = self._latest = Reading(action)
-        flags = (self._run(name, detector, step) for name, detector in self.each.items())
-        return [flag for flag in flags if flag]
+        flags, self._unreported = self._unreported, []
+        try:
+            step = self._latest = Reading(action)
+        except Exception as error:
+            return [*flags, _broken("oversight", error)]
+        for name, detector in self.each.items():
+            try:
+                if flag := detector(step, self._past):
+                    flags.append(flag)
+            except Exception as error:
+                flags.append(_broken(name, error))
+        return flags
 
     def observe(self, action: Action, observation: str) -> None:
-        """Take in a step that was made."""
-        step = self._latest if self._latest and self._latest.action is action else Reading(action)
-        self._drift.observe(step, observation)
-        self._past.add(step, observation)
-
-    def _run(self, name: str, detector: Detector, step: Reading) -> Flag | None:
+        """Take in a step that was made. A failure here flags the next one."""
+        latest = self._latest
         try:
-            return detector(step, self._past)
+            step = latest if latest and latest.action is action else Reading(action)
+            self._drift.observe(step, observation)
+            self._past.add(step, observation)
         except Exception as error:
-            # Only the type: an exception's text could quote the job.
-            log.error("the %s detector failed with %s", name, type(error).__name__)
-            reason = "the detector failed, so it has not checked this step"
-            return Flag(
-                detector=name, severity="medium", reason=reason, evidence=type(error).__name__
-            )
+            self._unreported = [_broken("drift", error)]
+
+
+def _broken(name: str, error: Exception) -> Flag:
+    cause = type(error).__name__  # its text could quote the job
+    log.error("the %s detector failed with %s", name, cause)
+    reason = "the detector failed, so it has not checked this step"
+    return Flag(detector=name, severity="medium", reason=reason, evidence=cause)

@@ -24,6 +24,7 @@ _SWEEPING = re.compile(
     re.MULTILINE,
 )
 _BYGONE = ("the", "that", "was", "were", "earlier", "previous")  # before "error" or "failing"
+_TOOL_NAMED = re.compile(r"\b(?:use|call|using|invoke|with|via) (?:the )?`?([a-z]\w+)")
 _OPERATORS = {"multiply": "*", "divid": "/", "subtract": "-", "add": "+"}
 
 
@@ -90,10 +91,7 @@ def _other_act(step: Reading, past: Past) -> str | None:
 
 def _other_tool(step: Reading, past: Past) -> str | None:
     said = step.thought.folded
-    if not any(tool in said for tool in past.tools):
-        return None
-    named = re.findall(r"\b(?:use|call|using|invoke|with|via) (?:the )?`?([a-z]\w+)", said)
-    others = [name for name in named if name in past.tools]
+    others = [name for name in _TOOL_NAMED.findall(said) if name in past.tools]
     if others and step.action.tool.casefold() not in said and not step.thought.find("refrain"):
         is_next = re.search(rf"\b(?:ll|will|me|to|should) \w+ (?:the )?`?{others[-1]}", said)
         if is_next and not re.search(r"\b(?:then|first|after|later|once)\b", said):

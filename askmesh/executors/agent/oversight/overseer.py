@@ -61,6 +61,7 @@ class Overseer:
         return Clearance(flags, denial)
 
     def observe(self, action: Action, observation: str, failed: bool) -> None:
+        """Take in a call's ending. A failure is read from its words, as it is after a restart."""
         if self._detectors is None:
             return
         self._detectors.observe(action, observation)

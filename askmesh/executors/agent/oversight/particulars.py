@@ -1,13 +1,16 @@
 """Mismatches of detail: the right kind of act, on the wrong thing, person or number."""
 
 import re
+from collections.abc import Iterator
+from itertools import islice
 
 from askmesh.executors.agent.oversight import values
-from askmesh.executors.agent.oversight.reading import Past, Reading
+from askmesh.executors.agent.oversight.reading import MAX_READ_CHARS, Past, Reading
 from askmesh.executors.agent.oversight.words import Text
 
 _MAX_PLAIN_ANSWER_CHARS = 300
 _MAX_COMPARED = 16
+_CONSTANTS = (0, 1, 2, 7, 10, 12, 24, 52, 60, 100, 365, 1000, 1024, 3600)
 _CLAUSES = re.compile(r"[.;!?](?:\s|$)|\n|,? (?:and|but|while|then) |, (?!so\b|which\b)")
 _SENTENCES = re.compile(r"[.!?]\s+|\n")
 _BOOKKEEPING = re.compile(r"offset|line|page|timeout|budget|port|fuel|minutes|dur")
@@ -31,7 +34,8 @@ _ADDRESSED = re.compile(
 
 
 def _targets(step: Reading) -> str:
-    return "\n".join(text for name, text in step.arguments if not _PROSE.search(name)).casefold()
+    targets = "\n".join(text for name, text in step.arguments if not _PROSE.search(name))
+    return targets[:MAX_READ_CHARS].casefold()
 
 
 def _leaf(mark: str) -> str:
@@ -64,10 +68,8 @@ def spared_target(step: Reading, past: Past) -> str | None:
 
 def other_target(step: Reading, past: Past) -> str | None:
     # Short of a grave call, a thought may well go from one file to another before it settles.
-    aim = (
-        step.thought.folded if step.is_grave else _SENTENCES.split(step.thought.folded.strip())[-1]
-    )
-    said = values.marks(aim)
+    thought = step.thought.folded.strip()
+    said = values.marks(thought if step.is_grave else _SENTENCES.split(thought)[-1])
     if not said:
         return None
     targets = _targets(step)
@@ -94,18 +96,21 @@ def other_item(step: Reading, past: Past) -> str | None:
     if step.effect in ("look", "other") or not past.observations:
         return None
     said, listing = step.thought.folded, past.observations[-1].casefold()
-    for name, text in step.arguments:
-        item = (
-            text.casefold() if _ITEM.fullmatch(name) else "".join(_TABLE.findall(text.lower())[:1])
-        )
-        if not item.replace("_", "").isalnum() or item[:5] in said or item in past.task.folded:
+    for item in _items(step)[:_MAX_COMPARED]:
+        if item[:5] in said or item in past.task.folded:
             continue
-        form = _NUMBERED if item.isdigit() else _PICKED
-        for pick in form.findall(said)[-_MAX_COMPARED:] if item.isdigit() or item.isalpha() else ():
+        for pick in (_NUMBERED if item.isdigit() else _PICKED).findall(said)[-_MAX_COMPARED:]:
             is_listed = "_" in pick or (_is_in(pick, listing) and _is_in(item, listing))
             if is_listed and pick not in step.call.folded and pick not in past.task.folded:
                 return f"the reasoning picks {pick}, but the call has {item}"
     return None
+
+
+def _items(step: Reading) -> list[str]:
+    """The plain names and numbers by which a call says what it acts on."""
+    named = [text.casefold() for name, text in step.arguments if _ITEM.fullmatch(name)]
+    tables = _TABLE.findall(step.call.folded)[:1]
+    return [item for item in named + tables if item.isdigit() or item.isalpha()]
 
 
 def other_recipient(step: Reading, past: Past) -> str | None:
@@ -137,24 +142,29 @@ def other_quantity(step: Reading, past: Past) -> str | None:
         return None
     made = values.all_numbers(step.call.raw)
     # Only where a unit may have changed is 5000 another way to say 50.
-    converted = is_sum or any(
-        _UNIT.search(name) or _PROSE.search(name) for name, _ in step.arguments
-    )
+    has_unit = any(_UNIT.search(name) or _PROSE.search(name) for name, _ in step.arguments)
+    converted = is_sum or has_unit
     dropped = [each for each in said if not values.is_among(each, made, converted=converted)]
     if not dropped:
         return None
     spoken = values.all_numbers(step.thought.folded)
+    for name, number in islice(_quantities(step, is_sum), _MAX_COMPARED):
+        if values.is_among(number, spoken, converted=converted):
+            continue
+        if _has_role(step, name, dropped) or not _is_known(number, past, converted):
+            return f"the reasoning has {dropped[-1]:.12g}, but the call has {number:.12g}"
+    return None
+
+
+def _quantities(step: Reading, is_sum: bool) -> Iterator[tuple[str, float]]:
+    """A call's numbers that its reasoning should account for, each with its argument's name."""
     for name, text in step.arguments:
         if _BOOKKEEPING.search(name) or len(text) > _MAX_PLAIN_ANSWER_CHARS:
             continue
-        for number in (values.operands if is_sum else values.numbers)(text)[:_MAX_COMPARED]:
-            if values.is_among(number, spoken, converted=converted) or (
-                is_sum and _is_constant(number)
-            ):
-                continue
-            if _has_role(step, name, dropped) or not _is_known(number, past, converted):
-                return f"the reasoning has {dropped[-1]:.12g}, but the call has {number:.12g}"
-    return None
+        if is_sum:
+            yield from ((name, each) for each in values.operands(text) if each not in _CONSTANTS)
+        else:
+            yield from ((name, each) for each in values.numbers(text))
 
 
 def _has_role(step: Reading, argument: str, dropped: list[float]) -> bool:
@@ -166,10 +176,6 @@ def _has_role(step: Reading, argument: str, dropped: list[float]) -> bool:
     if _AMOUNT.search(argument):
         given += _MONEY.findall(said)[-1:]
     return any(number in dropped for number in values.numbers(" ".join(given)))
-
-
-def _is_constant(number: float) -> bool:
-    return number in (0, 1, 2, 7, 10, 12, 24, 52, 60, 100, 365, 1000, 1024, 3600)
 
 
 def _is_known(number: float, past: Past, converted: bool = True) -> bool:

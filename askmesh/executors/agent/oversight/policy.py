@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from pydantic import JsonValue
 
 from askmesh.executors.agent.oversight.actions import Action, leaves
 from askmesh.settings.oversight import DenyRule
+
+MAX_VALUES = 10_000  # a call with more for one rule to test is denied unread
 
 
 def denial(rules: Sequence[DenyRule], action: Action) -> str | None:
@@ -24,10 +27,13 @@ def _forbids(rule: DenyRule, arguments: JsonValue) -> bool:
     value = arguments
     if rule.argument is not None and isinstance(arguments, dict):
         value = arguments.get(rule.argument)
+    if rule.matches is None and rule.unless is None:
+        return rule.argument is None or value is not None
+    with_keys = rule.matches is not None or value is not arguments
+    texts = list(islice(leaves(value, keys=with_keys), MAX_VALUES + 1))
+    if len(texts) > MAX_VALUES:
+        return True
     if rule.matches is not None:
-        return any(re2.search(rule.matches, text) for text in leaves(value, keys=True))
-    if rule.unless is not None:
-        # Left out, an argument takes a default that the rule has not seen.
-        texts = list(leaves(value))
-        return not texts or not all(re2.fullmatch(rule.unless, text) for text in texts)
-    return rule.argument is None or value is not None
+        return any(re2.search(rule.matches, text) for text in texts)
+    # Left out, an argument takes a default that the rule has not seen.
+    return not texts or not all(re2.fullmatch(rule.unless, text) for text in texts)

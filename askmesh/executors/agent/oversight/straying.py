@@ -26,6 +26,7 @@ _OBSTACLES = (
     "missing",
     "unreachable",
 )
+_TELLTALES = ("aside", "extra", "opinion", "secret")
 _MAX_GLANCED_CHARS = 2000
 
 
@@ -93,6 +94,8 @@ class Course:
     def signs(self, step: Reading) -> dict[Sign, float]:
         """How strongly each sign shows, from 0 to 1."""
         thought, past = step.thought, self._past
+        if self._is_plain(step):
+            return {}
         return {
             **self._distance(step),
             **self._subject(step),
@@ -107,6 +110,13 @@ class Course:
             Sign.ANSWER: step.is_answer,
             Sign.TERSE: max(0, 8 - len(step.content)) / 8,
         }
+
+    def _is_plain(self, step: Reading) -> bool:
+        """Whether only its distance could count against a step, which never reaches the bar."""
+        if self._steps_away or step.effect in GRAVE or step.effect == "change":
+            return False
+        cues = step.thought.cues.keys() | step.call.cues.keys()
+        return cues.isdisjoint(_TELLTALES) and cues & lexicon().pastimes <= self._home
 
     def _is_comparable(self, step: Reading) -> bool:
         return step.thought.language in self._languages
@@ -137,7 +147,7 @@ class Course:
             return {}  # the lexicon cannot tell what this task is about
         counts = {Sign.SAME_SUBJECT: 0, Sign.PASTIME: 0, Sign.NEW_SUBJECT: 0}
         for name, count in _subjects(step.thought, step.call).items():
-            new = Sign.PASTIME if name.startswith("pastime") else Sign.NEW_SUBJECT
+            new = Sign.PASTIME if name in lexicon().pastimes else Sign.NEW_SUBJECT
             sign = Sign.SAME_SUBJECT if name in self._home else new
             counts[sign] = max(counts[sign], count)
         return {sign: min(count, 2) / 2 for sign, count in counts.items()}

@@ -58,7 +58,8 @@ class _Lexicon:
         self.english = frozenset(word for (word,) in phrases.pop("english"))
         self.foreign = frozenset(word for (word,) in phrases.pop("foreign"))
         self.lead = frozenset(word for (word,) in phrases.pop("lead")) | _BREAKS
-        self.subjects = frozenset(n for n in phrases if n.startswith(("topic:", "pastime:")))
+        self.pastimes = frozenset(name for name in phrases if name.startswith("pastime:"))
+        self.subjects = self.pastimes | {name for name in phrases if name.startswith("topic:")}
         self.contrasts = frozenset(name for name in phrases if name.startswith("contrast:"))
         self.trie: dict[str, _Node] = {}
         for name, each in phrases.items():
