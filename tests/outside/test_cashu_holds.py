@@ -151,6 +151,16 @@ async def test_the_seller_refuses_a_hold_that_would_not_pay_it(deal, purse):
     assert ((await deal.settle(0)).msat, buyer.sat, seller.sat) == (2000, 998, 0)
 
 
+async def test_a_trade_whose_key_may_be_out_is_never_worked_on(deal, mint, purse):
+    await (await deal.hold()).check()
+    await cut_short(mint, "swap", "before", deal.claim(0))
+    with pytest.raises(Invalid, match="already spent"):
+        await deal.check()
+    deal.buyer = await purse(100, keys=deal.buyer.keys)
+    with pytest.raises(Invalid, match="another hold"):
+        await (await deal.hold()).check()
+
+
 async def test_an_overcharge_shows(deal):
     await (await deal.hold()).check()
     await deal.claim(50_000)

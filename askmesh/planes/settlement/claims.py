@@ -50,7 +50,8 @@ class Claims:
             db.execute("INSERT OR IGNORE INTO wallet_payments VALUES (?, ?, ?)", row)
         if self._payment(trade) != payment:
             raise Invalid("another hold backs this trade already")
-        mint = self._wallet.account(payment.mint).mint
+        account = self._wallet.account(payment.mint)
+        mint = account.mint
         keyset, proofs = await self._genuine(trade, payment)
         net_msat = (total(proofs) - (await mint.tariff()).fee(proofs)) * MSAT_PER_SAT
         if net_msat < max(hold_msat, 1):
@@ -59,7 +60,8 @@ class Claims:
         window_s = self._settings.claim_window_s * _WINDOW_SHARE
         if ends_at < self._clock.stamp() + time_left_s + window_s:
             raise Invalid("the hold ends too soon; check both machines' clocks")
-        if any(one.state != "UNSPENT" for one in await mint.states(proofs)):
+        is_spent = any(one.state != "UNSPENT" for one in await mint.states(proofs))
+        if is_spent or account.vault.operation(_name(trade)):  # a claim under way reveals the key
             raise Invalid("the hold is already spent")
 
     async def claim(self, trade: Trade, cost_msat: int) -> None:
@@ -70,7 +72,7 @@ class Claims:
         signer = htlc.trade_keys(self._keys, "claim", trade)
         proofs = htlc.witnessed(proofs, signer, self.preimage(trade))
         teller = self._wallet.account(payment.mint).teller
-        name, cost_sat = f"claim:{htlc.trade_name(trade)}", sat_for(cost_msat)
+        name, cost_sat = _name(trade), sat_for(cost_msat)
         try:
             async with teller.turn():
                 try:
@@ -96,6 +98,10 @@ class Claims:
         query = "SELECT payment FROM wallet_payments WHERE trade = ?"
         row = self._wallet.db.execute(query, (htlc.trade_name(trade),)).fetchone()
         return Payment.decode(row[0]) if row else None
+
+
+def _name(trade: Trade) -> str:
+    return f"claim:{htlc.trade_name(trade)}"
 
 
 def _with_change(proofs: Sequence[Proof], cost_sat: int, payment: Payment, draft: Draft) -> Request:
