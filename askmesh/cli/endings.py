@@ -4,13 +4,14 @@ import asyncio
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from askmesh.cli.attending import attended
 from askmesh.cli.progress import Progress
 from askmesh.cli.terminal import say, show, show_json, write_bytes
 from askmesh.client.client import Client
@@ -67,8 +68,13 @@ async def follow(
         return await handle.result(), b""
     executor = purchase.order.job.executor
     stream = stream and executor == "llm" and purchase.order.schema is None
-    with Progress(handle.id, executor, client.name, stream=stream) as progress:
-        return await handle.result(progress), progress.streamed
+    with ExitStack() as stack:
+        progress = stack.enter_context(Progress(handle.id, executor, client.name, stream=stream))
+        is_agent = executor == "agent"
+        on_event = (
+            stack.enter_context(attended(client, handle.id, progress)) if is_agent else progress
+        )
+        return await handle.result(on_event), progress.streamed
 
 
 def summary(client: Client, result: Result) -> str:

@@ -39,6 +39,13 @@ class Settings(Section):
             raise ValueError("node.open needs rates above 0, or no quota would bound strangers")
         return self
 
+    @model_validator(mode="after")
+    def _know_the_judge(self) -> Self:
+        names = {*self.models, *(model.model for model in self.models.values())}
+        if self.oversight.judge and self.oversight.judge not in names:
+            raise ValueError(f"oversight.judge: there is no [models.{self.oversight.judge}]")
+        return self
+
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:

@@ -46,7 +46,8 @@ class _Check:
             return Finding(self._results[0])
         await self._run_twice(side_by_side=mode == "dual")
         finding = self._judge(None)
-        if finding.stands or self._is_cancelled or not self._can_be_decided():
+        is_over = finding.stands or self._is_cancelled or not self._can_be_decided()
+        if is_over and not self._was_bought(2):
             return finding
         self._tell("the runs do not confirm each other, so a third decides")
         sellers = tuple(run.seller for run in self._results if run.seller)
@@ -80,9 +81,8 @@ class _Check:
             either: list[asyncio.Future[Any]] = [seller, first]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             taken = first.result().seller if first.done() else seller.result()
-            second = (
-                await self._run(1, share, (taken,)) if taken and not self._is_cancelled else None
-            )
+            is_wanted = self._was_bought(1) or (taken and not self._is_cancelled)
+            second = await self._run(1, share, (taken,) if taken else ()) if is_wanted else None
             if second and second.status == "unserved":
                 self._buying.cancel(self._run_id(0))
             self._results = [await first, *([second] if second else [])]
@@ -97,7 +97,7 @@ class _Check:
         seller: asyncio.Future[str | None] | None = None,
     ) -> Result:
         run_id = self._run_id(number)
-        if self._buying.find(run_id) is None:
+        if not self._was_bought(number):
             nonce = self._buying.desk.keys.derive("nonce", run_id).hex()
             job = self._job.model_copy(
                 update={"id": run_id, "nonce": nonce, "budget_msat": budget_msat}
@@ -129,6 +129,9 @@ class _Check:
 
     def _run_id(self, number: int) -> str:
         return self._buying.desk.keys.derive("run", f"{self._job.id}:{number}")[:16].hex()
+
+    def _was_bought(self, number: int) -> bool:
+        return self._buying.find(self._run_id(number)) is not None
 
     def _judge(self, local: Result | None) -> Finding:
         return judge(self._results, local, is_batch=self._order.is_batch)
