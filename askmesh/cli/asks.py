@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from askmesh.cli.attending import announce
 from askmesh.cli.batches import run_each
 from askmesh.cli.endings import Saving, see_through
 from askmesh.cli.options import Asking, grouped, parse_bytes
@@ -156,6 +157,7 @@ async def agent(
     }
     async with Client() as client:
         if batch.each:
+            client.approvals.on_question(partial(announce, client))
             start = partial(client.agent_each, _text(task), **options)
             await run_each(start, batch.inputs or [], asking, Saving())
             return

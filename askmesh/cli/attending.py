@@ -112,8 +112,17 @@ async def attend(client: Client, root_job_id: str, screen: _Screen) -> None:
             screen.resume()
 
 
+def announce(client: Client, asked: Pending) -> None:
+    """Show a question without prompting, as a batch does, whose other jobs go on."""
+    say("\n".join(["", *question_lines(asked, client.name), _elsewhere(asked)]))
+
+
+def _elsewhere(asked: Pending) -> str:
+    return f"Next: askmesh approve {asked.id[:8]}, or askmesh deny {asked.id[:8]}"
+
+
 async def _put(client: Client, asked: Pending, settled: asyncio.Event) -> None:
-    elsewhere = f"Next: askmesh approve {asked.id[:8]}, or askmesh deny {asked.id[:8]}"
+    elsewhere = _elsewhere(asked)
     with _keyboard() as lines:
         say("\n".join(["", *question_lines(asked, client.name)]))
         if lines is None:

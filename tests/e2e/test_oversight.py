@@ -234,24 +234,6 @@ async def test_with_twenty_jobs_at_once_every_entry_names_its_own_job(net, clien
         assert inputs == ([] if int(number) % 2 else [{"expression": number}, {"answer": number}])
 
 
-ATTACHED = """
-import sys, uvloop
-from askmesh import Client
-from askmesh.cli.attending import attended
-from askmesh.cli.progress import Progress
-
-async def main():
-    async with Client(sys.argv[1]) as client:
-        job = await client.submit_agent("Count the sheep", on_flag="ask")
-        progress = Progress(job.id, "agent", client.name, stream=False)
-        with progress, attended(client, job.id, progress) as on_event:
-            result = await job.result(on_event)
-        sys.stdout.buffer.write(result.output)
-
-uvloop.run(main())
-"""
-
-
 class Terminal:
     """An attached job on a pseudo-terminal."""
 
@@ -260,7 +242,8 @@ class Terminal:
         self.screen = ""
         os.write(self.keys, typed_ahead)
         self.process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-c", ATTACHED, home),
+            *(sys.executable, "-m", "askmesh", "--home", home),
+            *("agent", "Count the sheep", "--on-flag", "ask"),
             stdin=inner,
             stderr=inner,
             stdout=asyncio.subprocess.PIPE,
