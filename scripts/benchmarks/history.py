@@ -1,5 +1,6 @@
 """Gives a testnet a long past, by copying the rows of jobs that it has really run."""
 
+import asyncio
 import sqlite3
 from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
@@ -70,9 +71,9 @@ async def mesh_with_past(jobs):
         (node,), times = net.nodes, jobs // REAL_JOBS - 1
         await node.stop()
         await net.hub.stop()
-        _fill_home(net.home, times)
-        _fill_home(node.home, times)
-        _fill_hub(net.hub.home, times)
+        await asyncio.to_thread(_fill_home, net.home, times)
+        await asyncio.to_thread(_fill_home, node.home, times)
+        await asyncio.to_thread(_fill_hub, net.hub.home, times)
         with _editing(Home(net.home).database) as db:
             expect(db.execute("SELECT count(*) FROM purchases").fetchone(), (jobs,))
         await net.hub.start()

@@ -39,16 +39,11 @@ class Job:
         expect((told["valid"], told["jobs"]), (True, self._size))
 
     async def page(self):
+        """The dashboard keeps the last job that it read, so ask for another between two calls."""
         story = await fetch(self._dashboard, f"/api/bought/{self._result.id}")
         expect(len(story["parts"]), self._size)
 
-    WAYS = (
-        ("`get`", get),
-        ("`tree`", tree),
-        ("`receipt`", receipt),
-        ("`verify`", verify),
-        ("Dashboard, a job", page),
-    )
+    WAYS = (("`get`", get), ("`tree`", tree), ("`receipt`", receipt), ("`verify`", verify))
 
 
 class Store:
@@ -86,6 +81,9 @@ class Store:
         for path in ("/api/nodes", "/api/money?period=month"):
             expect(bool(await fetch(self._dashboard, path)), True)
 
+    async def page(self):
+        await Job(self._net, self._dashboard, await work.echo(self._client)).page()
+
     async def restart(self):
         for process in (self._net.nodes[0], self._net.hub):
             await process.stop()
@@ -99,6 +97,7 @@ class Store:
         ("`audit --limit 50`", audit_latest),
         ("A job, then `audit --job`", audit_job),
         ("Dashboard, five lists", overview),
+        ("A job, then its dashboard page", page),
     )
 
 
@@ -133,6 +132,6 @@ async def tree():
 
     async with work.mesh(2) as (net, client), door(net.home, "dashboard") as dashboard:
         yield await timed("`Client.agent`, a tree", "jobs in a tree", sizes, grow, 2)
-        for name, way in Job.WAYS:
+        for name, way in (*Job.WAYS, ("Dashboard, a job", Job.page)):
             figures = await on_each(way, [jobs[size] for size in sizes])
             yield Growth(name, "jobs in a tree", sizes, *figures)

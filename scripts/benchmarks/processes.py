@@ -16,8 +16,9 @@ ASKMESH = Path(sys.executable).with_name("askmesh")
 
 @asynccontextmanager
 async def running(*command, stdout=PIPE, **options):
+    """In a session of its own, as a testnet's processes are: Linux shares CPU out by session."""
     process = await asyncio.create_subprocess_exec(
-        *map(str, command), stdin=PIPE, stdout=stdout, **options
+        *map(str, command), stdin=PIPE, stdout=stdout, start_new_session=True, **options
     )
     try:
         yield process
