@@ -15,7 +15,7 @@ import typer
 from askmesh.cli.logs import LogFormat, LogLevel, start_logging
 from askmesh.cli.terminal import AsJson, command, say, show_json
 from askmesh.doors.dashboard.entrance import Entrance
-from askmesh.errors import UsageError
+from askmesh.errors import AskmeshError, UsageError
 from askmesh.home import Home
 from askmesh.settings.mesh import listen_address
 
@@ -142,4 +142,9 @@ async def testnet(
             say(f"{nodes} node(s) are taking work on {net.relay}. Ctrl-C stops them.")
             say(f"Dashboard: {entrance.url}")
             say("Next, in another terminal: askmesh run PROGRAM")
-            await unless(stop.asked, entrance.serve_on_demand(home))
+            try:
+                await unless(stop.asked, entrance.serve_on_demand(home))
+            except AskmeshError as error:
+                entrance.close()
+                say(f"The dashboard cannot start: {error.message}")
+                await stop.asked.wait()

@@ -85,7 +85,7 @@ async def test_a_tree_grows_a_step_is_approved_and_markup_stays_inert():
             await expect(page).to_have_title("Jobs · askmesh")
 
             await page.locator(".picture .leaf").last.click()
-            await expect(page.locator("pre")).to_have_text(result.children[1].output.decode())
+            await expect(page.locator("pre").first).to_have_text(result.children[1].output.decode())
 
 
 async def test_every_view_fits_a_phone_and_needs_the_token(mesh, mesh_client):

@@ -70,6 +70,8 @@ class Errands:
             return await handle.result()
 
         task = asyncio.create_task(self.allowance.spend(wanted_msat, job))
+        # A failure that nobody waited for is found again by whoever asks for the job.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
         either: list[asyncio.Future[Handle] | asyncio.Task[Result]] = [started, task]
         try:
             await asyncio.wait(either, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)

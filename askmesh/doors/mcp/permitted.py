@@ -1,6 +1,5 @@
 """The local files that a model may hand to a job: those that the user named, and no others."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,8 +24,8 @@ class Permitted:
         """A relative path starts from the first that was allowed. Links are followed first."""
         refusal = UsageError(f"{text!r} is not a file or folder that the user allows", str(self))
         try:
-            path = Path(os.path.realpath(Path(*self._allowed[:1], text), strict=True))
-        except (OSError, ValueError):
+            path = Path(*self._allowed[:1], Path(text).expanduser()).resolve(strict=True)
+        except (OSError, RuntimeError, ValueError):
             raise refusal from None  # in the same words, which keep quiet about what exists
         is_allowed = any(path.is_relative_to(allowed) for allowed in self._allowed)
         if not (is_allowed and (path.is_file() or path.is_dir())):

@@ -193,7 +193,9 @@ class _Tools:
 
     def _tell(self, job_id: str, result: Result | None) -> CallToolResult:
         if result is None:
-            return self._reply({"id": job_id, "status": "running", "next": "call get_job"})
+            events = self._client.trader.buying.purchases.events(job_id)
+            note = events[-1].text if events and events[-1].type == "note" else None
+            return self._reply({"id": job_id, "status": "running", "note": note})
         told = account_of(result) | {"node": result.seller and self._client.name(result.seller)}
         return self._reply(told, images_of(result), is_error=result.status != "completed")
 

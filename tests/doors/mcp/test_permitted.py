@@ -25,7 +25,18 @@ def test_what_lies_in_an_allowed_folder_is_found(permitted, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", ["../private", "../work-2/b", "link", "loop", "pipe", "missing", "\0", "x" * 5000]
+    "path",
+    [
+        "../private",
+        "../work-2/b",
+        "link",
+        "loop",
+        "pipe",
+        "missing",
+        "~nobody-at-all",
+        "\0",
+        "x" * 5000,
+    ],
 )
 def test_anything_else_is_refused_in_the_same_words(permitted, path):
     with pytest.raises(UsageError, match="that the user allows"):

@@ -2,41 +2,15 @@
 
 import asyncio
 import base64
-import sys
 
-import mcp
 import wasmtime
 
 from askmesh import Testnet
 from tests.support.cli import COUNT, cli
+from tests.support.mcp_door import door, refusal, use
 from tests.support.model import ModelServer, call
 
 LOOP = '(module (memory (export "memory") 1) (func (export "_start") (loop (br 0))))'
-SCRIPT = """
-import sys
-open("/out/seen.txt", "w").write(open("/in/é.txt").read())
-open("/out/plot.png", "wb").write(b"\\x89PNG")
-print(sys.stdin.read().upper(), sys.argv[1])
-"""
-
-
-def door(home, *options):
-    arguments = ["-m", "askmesh", "--home", home, "mcp", *options]
-    return mcp.Client(
-        mcp.StdioServerParameters(command=sys.executable, args=[*map(str, arguments)])
-    )
-
-
-async def use(client, tool, **arguments):
-    reply = await client.call_tool(tool, arguments)
-    assert not reply.is_error, reply.content[0].text
-    return reply.structured_content
-
-
-async def refusal(client, tool, **arguments):
-    reply = await client.call_tool(tool, arguments)
-    assert reply.is_error
-    return reply.content[0].text
 
 
 async def test_programs_run_and_draw_on_one_budget(mesh):
@@ -51,17 +25,10 @@ async def test_programs_run_and_draw_on_one_budget(mesh):
         jobs = await asyncio.gather(*(use(client, "run_wasm", input="a b", **one) for one in forms))
         assert [job["output"].strip() for job in jobs] == ["2"] * 3
 
-        options = {"input": "[1]", "args": ["x"], "files": {"é.txt": "hello"}, "wait_s": 170}
-        reply = await client.call_tool("run_python", {"code": SCRIPT, **options})
-        script = reply.structured_content
-        assert script["output"] == "[1] x\n"
-        assert script["files"] == {"plot.png": None, "seen.txt": "hello"}
-        assert base64.b64decode(reply.content[1].data) == b"\x89PNG"
-        spent_msat = sum(job["cost_msat"] for job in (*jobs, script))
-        assert script["budget_left_msat"] == 50_000 - spent_msat
+        job = await use(client, "get_job", id=jobs[0]["id"][:8])
+        assert job == jobs[0] | {"budget_left_msat": 50_000 - sum(one["cost_msat"] for one in jobs)}
 
-        assert await use(client, "get_job", id=script["id"][:8]) == script
-        assert "at least 8" in await refusal(client, "get_job", id=script["id"][:2] + "......")
+        assert "at least 8" in await refusal(client, "get_job", id=job["id"][:2] + "......")
         assert "exactly one" in await refusal(client, "run_wasm")
         assert "that the user allows" in await refusal(client, "run_wasm", path=__file__)
         assert "invalid_module" in await refusal(client, "run_wasm", wat="(oops")

@@ -1,0 +1,24 @@
+"""The official MCP client, on the real `askmesh mcp`."""
+
+import sys
+
+import mcp
+
+
+def door(home, *options):
+    arguments = ["-m", "askmesh", "--home", home, "mcp", *options]
+    return mcp.Client(
+        mcp.StdioServerParameters(command=sys.executable, args=[*map(str, arguments)])
+    )
+
+
+async def use(client, tool, **arguments):
+    reply = await client.call_tool(tool, arguments)
+    assert not reply.is_error, reply.content[0].text
+    return reply.structured_content
+
+
+async def refusal(client, tool, **arguments):
+    reply = await client.call_tool(tool, arguments)
+    assert reply.is_error
+    return reply.content[0].text
