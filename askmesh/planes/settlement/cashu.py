@@ -72,7 +72,7 @@ class Cashu:
         """Runs until it is cancelled."""
         tidy_at = time.monotonic() + TEND_EVERY_S
         while True:
-            pause_s = TEND_EVERY_S
+            pause_s, began_at = TEND_EVERY_S, self._clock.stamp()
             try:
                 is_tidying = time.monotonic() >= tidy_at
                 troubles = await self.catch_up(check_sent=is_tidying)
@@ -80,8 +80,7 @@ class Cashu:
                 if is_tidying:
                     forget_history(self._wallet.db)
                     tidy_at += _TIDY_EVERY_S
-                waits = [one.terms.locktime + 1 - self._clock.stamp() for one in self._holds.open()]
-                pause_s = min([pause_s, *(wait_s for wait_s in waits if wait_s > 0)])
+                pause_s = self._pause_s(began_at)
             except AskmeshError as error:
                 troubles = [error]
             for message in {trouble.message for trouble in troubles}:
@@ -98,6 +97,12 @@ class Cashu:
             except AskmeshError as error:
                 troubles.append(error)
         return troubles
+
+    def _pause_s(self, began_at: int) -> float:
+        """Until the next locktime, which may have passed since the round began."""
+        locktimes = [stake.terms.locktime for stake in self._holds.open()]
+        waits = [max(1, one + 1 - self._clock.stamp()) for one in locktimes if one >= began_at]
+        return min([TEND_EVERY_S, *waits])
 
     def _report(self) -> None:
         if self.on_taken is None:
