@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from askmesh.cli.logs import start_logging
 from askmesh.cli.serving import Stop
 from askmesh.cli.terminal import AsJson, command, say, show, show_json
-from askmesh.doors.dashboard.entrance import DEFAULT_LISTEN, Entrance
+from askmesh.doors.entrance import DEFAULT_LISTEN, Entrance
 from askmesh.home import Home
 
 app = typer.Typer()
@@ -32,7 +31,6 @@ async def dashboard(
     """Serve a live page of nodes, jobs, approvals and money, and print its address."""
     from askmesh.doors.dashboard.server import serve
 
-    start_logging("text", "error")
     stop = Stop()
     with closing(Entrance(listen, token, allow_host or ())) as entrance:
         async with serve(Home(), entrance):

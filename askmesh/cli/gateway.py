@@ -1,5 +1,6 @@
 """`gateway`: the mesh's models, for any OpenAI client."""
 
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -7,10 +8,11 @@ import typer
 from askmesh.cli.options import parse_msat, parse_seconds
 from askmesh.cli.serving import Stop
 from askmesh.cli.terminal import AsJson, command, say, show_json
+from askmesh.client.allowance import Allowance
+from askmesh.client.client import Client
 from askmesh.client.terms import Terms
-from askmesh.errors import UsageError
+from askmesh.doors.entrance import Entrance
 from askmesh.limits import DEFAULT_BUDGET_MSAT, DEFAULT_TIMEOUT_S
-from askmesh.settings.hub import host_and_port
 
 app = typer.Typer()
 
@@ -42,23 +44,18 @@ async def gateway(
     as_json: AsJson = False,
 ) -> None:
     """Serve the mesh's models as an OpenAI-compatible API."""
-    from askmesh.allowance import Allowance
-    from askmesh.client.client import Client
     from askmesh.doors.gateway.server import Gateway
-    from askmesh.doors.guard import new_token
 
-    try:
-        host, port = host_and_port(listen.strip())
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    given = (token or "").strip()
-    key, allowance, stop = given or new_token(), Allowance(budget), Stop()
-    async with Client() as client:
-        door = Gateway(client, allowance, Terms(timeout_s=timeout))
-        async with door.serve(host, port, key, allow_host or ()) as url:
+    allowance, stop = Allowance(budget), Stop()
+    with closing(Entrance(listen, token, allow_host or ())) as entrance:
+        async with (
+            Client() as client,
+            Gateway(client, allowance, Terms(timeout_s=timeout)).serve(entrance) as url,
+        ):
             if as_json:
-                show_json({"url": url, "token": key}, indent=None)
+                show_json({"url": url, "token": entrance.token}, indent=None)
+            key = "YOUR_TOKEN" if (token or "").strip() else entrance.token
             say(f"The gateway may spend {budget:,} msat. Next, for any OpenAI client:")
-            say(f"  export OPENAI_BASE_URL={url} OPENAI_API_KEY={'YOUR_TOKEN' if given else key}")
+            say(f"  export OPENAI_BASE_URL={url} OPENAI_API_KEY={key}")
             await stop.asked.wait()
     say(f"Spent {allowance.spent_msat:,} msat.")

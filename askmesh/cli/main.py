@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import sys
 from pathlib import Path
@@ -25,6 +24,7 @@ from askmesh.cli import (
     serving,
     wallet,
 )
+from askmesh.cli.logs import start_logging
 from askmesh.cli.terminal import say, show
 from askmesh.errors import AskmeshError, UsageError
 
@@ -81,7 +81,7 @@ def _home_first(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     gc.freeze()  # what is imported lives for good, so collections need not walk it
-    logging.basicConfig(level=logging.ERROR, format="%(message)s")
+    start_logging("text", "error")
     try:
         app(_home_first(sys.argv[1:]), prog_name="askmesh")
     except AskmeshError as error:

@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from askmesh.cli.logs import start_logging
 from askmesh.cli.options import parse_msat
 from askmesh.cli.terminal import command
 from askmesh.client.client import Client
@@ -36,7 +35,6 @@ async def mcp(
     from askmesh.doors.mcp.permitted import Permitted
     from askmesh.doors.mcp.server import serve_mcp
 
-    start_logging("text", "error")
     async with Client() as client:
         permitted = Permitted(allow or (), client.home)
         await serve_mcp(client, budget, permitted, Terms(to=to, open=open, pay=pay))

@@ -14,7 +14,7 @@ import typer
 
 from askmesh.cli.logs import LogFormat, LogLevel, start_logging
 from askmesh.cli.terminal import AsJson, command, say, show_json
-from askmesh.doors.dashboard.entrance import Entrance
+from askmesh.doors.entrance import Entrance
 from askmesh.errors import AskmeshError, UsageError
 from askmesh.home import Home
 from askmesh.settings.mesh import listen_address
@@ -143,8 +143,16 @@ async def testnet(
             say(f"Dashboard: {entrance.url}")
             say("Next, in another terminal: askmesh run PROGRAM")
             try:
-                await unless(stop.asked, entrance.serve_on_demand(home))
+                await unless(stop.asked, _show_on_demand(home, entrance))
             except AskmeshError as error:
                 entrance.close()
                 say(f"The dashboard cannot start: {error.message}")
                 await stop.asked.wait()
+
+
+async def _show_on_demand(home: Home, entrance: Entrance) -> None:
+    await entrance.knocked()
+    from askmesh.doors.dashboard.server import serve
+
+    async with serve(home, entrance):
+        await asyncio.Future()

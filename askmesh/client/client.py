@@ -53,7 +53,6 @@ class Client:
     def __init__(self, home: Path | str | None = None) -> None:
         self.home = Home(home)
         self._stack = AsyncExitStack()
-        self._cancelled: set[str] = set()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -70,8 +69,9 @@ class Client:
         async with self._stack:
             with suppress(TimeoutError, Unavailable):
                 async with asyncio.timeout(_CANCEL_S):
-                    for job_id in list(self._cancelled & self.trader.buying.states.keys()):
-                        await Handle(self.trader.buying, job_id).result()
+                    for job_id, purchase in list(self.trader.buying.states.items()):
+                        if purchase.cancelled_at is not None:
+                            await Handle(self.trader.buying, job_id).result()
             if random.random() < 1 / 64:  # a home may have no node to do it
                 self.trader.prune()
 
@@ -158,12 +158,9 @@ class Client:
         await self.connected()
         with callers_fault():
             spread = Spread(self.trader, await lots(), terms, on_done)
-        try:
-            async with aclosing(spread.results(inputs)) as results:
-                async for result in results:
-                    yield result
-        finally:
-            self._cancelled |= spread.withdrawn
+        async with aclosing(spread.results(inputs)) as results:
+            async for result in results:
+                yield result
 
     async def submit_run(
         self, program: Program, input: Input = b"", **options: Unpack[RunOptions]
@@ -195,7 +192,6 @@ class Client:
             return await handle.result()
         except asyncio.CancelledError:
             handle.withdraw()
-            self._cancelled = (self._cancelled & self.trader.buying.states.keys()) | {handle.id}
             raise
 
     def attach(self, job_id: str) -> Handle:

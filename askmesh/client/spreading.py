@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from askmesh.allowance import Allowance, Spent
+from askmesh.client.allowance import Allowance, Spent
 from askmesh.client.handle import Handle
 from askmesh.client.inputs import Content
 from askmesh.client.lots import Entry, Lots
@@ -53,7 +53,6 @@ class Spread:
         self._next = 0
         self._last_read: tuple[str, list[Result]] = ("", [])
         self._changed = asyncio.Event()
-        self.withdrawn: set[str] = set()
 
     async def results(self, inputs: Iterable[Content]) -> AsyncGenerator[Result]:
         fresh: Iterator[tuple[int, Content]] | None = enumerate(inputs)
@@ -135,7 +134,7 @@ class Spread:
             rest[0].alone = True
             self._queue.extendleft(reversed(rest))
 
-    async def _buy(self, lot: list[Entry], budget_msat: int) -> Result:
+    async def _buy(self, lot: list[Entry], budget_msat: int) -> Handle:
         draft, fuel = await self._lots.draft(lot)
         job_id, store = secrets.token_hex(16), self._trader.desk.store
         for position, entry in enumerate(lot):
@@ -144,12 +143,7 @@ class Spread:
             rows = [(entry.key, job_id, entry.position) for entry in lot]
             store.stage(lambda: store.db.executemany("REPLACE INTO items VALUES (?, ?, ?)", rows))
         terms: Terms = {**self._terms, "budget_msat": budget_msat, "fuel": fuel, "key": None}
-        try:
-            return await (await submit(self._trader, draft, terms, job_id)).result()
-        except asyncio.CancelledError:
-            self._trader.buying.cancel(job_id)
-            self.withdrawn.add(job_id)
-            raise
+        return await submit(self._trader, draft, terms, job_id)
 
     async def _reuse(self, lot: list[Entry], job_id: str) -> None:
         purchase = self._trader.buying.find(job_id)

@@ -1,16 +1,11 @@
 """Who may come through a door: a caller with the token, and no web page from elsewhere."""
 
 import hmac
-import secrets
 from collections.abc import Collection
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from yarl import URL
-
-
-def new_token() -> str:
-    return secrets.token_urlsafe(24)
 
 
 def guard(token: str, *, hosts: Collection[str] = (), public: Collection[str] = ()) -> Middleware:

@@ -9,7 +9,8 @@ import pytest
 import pytest_asyncio
 
 from askmesh import Testnet
-from askmesh.allowance import Allowance
+from askmesh.client.allowance import Allowance
+from askmesh.doors.entrance import Entrance
 from askmesh.doors.gateway.server import Gateway
 from tests.support.cli import finish, start, until
 from tests.support.model import ModelServer, Raw, Refuse, Say, delta, sse
@@ -50,7 +51,7 @@ async def gateway(net, budget_msat=1_000_000):
     allowance = Allowance(budget_msat)
     async with (
         net.client() as client,
-        Gateway(client, allowance, {}).serve("127.0.0.1", 0, "key") as url,
+        Gateway(client, allowance, {}).serve(Entrance(token="key")) as url,
         openai.AsyncOpenAI(base_url=url, api_key="key", max_retries=0) as api,
     ):
         yield Door(api, allowance, client)

@@ -4,8 +4,8 @@ from contextlib import asynccontextmanager, closing
 
 import aiohttp
 
-from askmesh.doors.dashboard.entrance import Entrance
 from askmesh.doors.dashboard.server import serve
+from askmesh.doors.entrance import Entrance
 from askmesh.home import Home
 from tests.support.model import call
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,6 +14,7 @@ from askmesh.client.terms import callers_fault
 from askmesh.doors.dashboard import lists, money, nodes
 from askmesh.doors.dashboard.inbox import Inbox
 from askmesh.doors.dashboard.stories import Stories
+from askmesh.doors.entrance import Entrance
 from askmesh.doors.guard import guard, refusal
 from askmesh.errors import AskmeshError, UsageError
 from askmesh.home import Home, Presence
@@ -22,9 +23,6 @@ from askmesh.protocol.wire import Reason
 from askmesh.referee import Referee
 from askmesh.session import Session, open_members
 from askmesh.trading.trader import Trader
-
-if TYPE_CHECKING:
-    from askmesh.doors.dashboard.entrance import Entrance
 
 MAX_REQUEST_BYTES = 32 * KIB
 
@@ -124,7 +122,7 @@ class _Api:
 
 
 @asynccontextmanager
-async def serve(home: Home, entrance: "Entrance") -> AsyncIterator[None]:
+async def serve(home: Home, entrance: Entrance) -> AsyncIterator[None]:
     settings = home.read_settings()
     async with AsyncExitStack() as stack:
         members = await stack.enter_async_context(open_members(home, settings))
@@ -138,7 +136,7 @@ async def serve(home: Home, entrance: "Entrance") -> AsyncIterator[None]:
         yield
 
 
-def _application(api: _Api, entrance: "Entrance") -> web.Application:
+def _application(api: _Api, entrance: Entrance) -> web.Application:
     files = {f"/{path.name}": path for path in _PAGE.iterdir() if path.suffix in _TYPES}
     files["/"] = files.pop("/index.html")
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from askmesh.allowance import Allowance, Spent
+from askmesh.client.allowance import Allowance, Spent
 from askmesh.client.client import Client
 from askmesh.client.handle import Handle
 from askmesh.client.ordering import submit
@@ -50,17 +50,19 @@ class Job:
         return f"chatcmpl-{self._handle.id if self._handle else ''}"
 
     def start(self, allowance: Allowance) -> asyncio.Task[Result]:
-        self._running = asyncio.create_task(allowance.spend(self._wanted_msat, self._run))
+        self._running = asyncio.create_task(
+            allowance.spend(self._wanted_msat, self._submit, self.events.put_nowait)
+        )
         self._running.add_done_callback(lambda _: self.events.put_nowait(None))
         return self._running
 
-    async def _run(self, budget_msat: int) -> Result:
+    async def _submit(self, budget_msat: int) -> Handle:
         self._budget_msat = budget_msat
         terms = self._terms | Terms(budget_msat=budget_msat)
         self._handle = await submit(self._client.trader, self._draft, terms)
         if self._abandoned:
             self._handle.withdraw()
-        return await self._handle.result(self.events.put_nowait)
+        return self._handle
 
     def abandon(self) -> None:
         self._abandoned = True

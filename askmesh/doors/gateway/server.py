@@ -6,17 +6,17 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from yarl import URL
 
-from askmesh.allowance import Allowance
+from askmesh.client.allowance import Allowance
 from askmesh.client.client import Client
 from askmesh.client.inputs import read_schema
 from askmesh.client.terms import Terms, callers_fault
+from askmesh.doors.entrance import Entrance
 from askmesh.doors.gateway import completions
 from askmesh.doors.gateway.job import Job, Refused, refused_for
 from askmesh.doors.gateway.replies import Stream, answer
 from askmesh.doors.guard import guard, refusal
-from askmesh.errors import AskmeshError, UsageError
+from askmesh.errors import AskmeshError
 from askmesh.limits import MAX_DOCUMENT_BYTES, MAX_FUEL, MAX_MSAT
 from askmesh.protocol.jobs import cost_msat
 from askmesh.protocol.offers import ModelOffer
@@ -37,24 +37,18 @@ class Gateway:
         self._jobs: set[asyncio.Task[Result]] = set()
 
     @asynccontextmanager
-    async def serve(
-        self, host: str, port: int, token: str, other_hosts: Collection[str] = ()
-    ) -> AsyncIterator[str]:
+    async def serve(self, entrance: Entrance) -> AsyncIterator[str]:
         """Gives the base URL. On leaving, open requests are cancelled, with their jobs."""
         runner = web.AppRunner(
-            self._app(token, [host, *other_hosts]),
+            self._app(entrance.token, entrance.hosts),
             access_log=None,
             handler_cancellation=True,  # a caller who leaves stops paying
             shutdown_timeout=_CLOSING_S,
         )
         await runner.setup()
         try:
-            try:
-                await web.TCPSite(runner, host, port).start()
-            except OSError as error:
-                cause = f"cannot listen on {host}:{port}: {error.strerror}"
-                raise UsageError(cause, "Choose another address with --listen.") from None
-            yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1], path="/v1"))
+            await web.SockSite(runner, entrance.socket).start()
+            yield f"{entrance.origin}/v1"
         finally:
             await runner.cleanup()
             with suppress(TimeoutError):

@@ -1,20 +1,16 @@
 """Jobs under one allowance. A job may outlast the call that started it, but not the server."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from askmesh.allowance import Allowance
+from askmesh.client.allowance import Allowance, Submit
 from askmesh.client.handle import Handle
-from askmesh.errors import AskmeshError, Unavailable, UsageError
+from askmesh.errors import Unavailable, UsageError
 from askmesh.protocol.results import Result
 
 MAX_RUNNING = 256
 _BUDGET_WAIT_S = 10.0
 _CANCEL_S = 1.5  # a client that has closed its pipe soon kills the server
-
-Submit = Callable[[int], Awaitable[Handle]]
-"""Starts a job on the budget that it is given."""
 
 
 class Errands:
@@ -58,16 +54,13 @@ class Errands:
         funded = asyncio.Event()
         started: asyncio.Future[Handle] = asyncio.get_running_loop().create_future()
 
-        async def job(budget_msat: int) -> Result:
+        async def job(budget_msat: int) -> Handle:
             funded.set()
-            try:
-                handle = await submit(budget_msat)
-            except AskmeshError as error:  # no ask went out, so the allowance must not be charged
-                raise UsageError(error.message, error.advice) from None
+            handle = await submit(budget_msat)
             self._running[handle.id] = (handle, task)
             task.add_done_callback(lambda _: self._running.pop(handle.id))
             started.set_result(handle)
-            return await handle.result()
+            return handle
 
         task = asyncio.create_task(self.allowance.spend(wanted_msat, job))
         # A failure that nobody waited for is found again by whoever asks for the job.

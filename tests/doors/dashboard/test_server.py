@@ -10,7 +10,7 @@ import pytest
 from yarl import URL
 
 from askmesh import Testnet
-from askmesh.doors.dashboard.entrance import Entrance
+from askmesh.doors.entrance import Entrance
 from askmesh.errors import UsageError
 from askmesh.home import Home
 from askmesh.storage.database import connect

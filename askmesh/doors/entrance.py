@@ -1,4 +1,4 @@
-"""The dashboard's address. It exists before the server does, and loads none of it."""
+"""A door's socket and token. They exist before its server does, and load none of it."""
 
 import asyncio
 import ipaddress
@@ -9,7 +9,6 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from askmesh.errors import UsageError
-from askmesh.home import Home
 from askmesh.settings.hub import host_and_port
 
 DEFAULT_LISTEN = "127.0.0.1:0"
@@ -19,7 +18,7 @@ class Entrance:
     def __init__(
         self, listen: str = DEFAULT_LISTEN, token: str | None = None, hosts: Collection[str] = ()
     ) -> None:
-        """`hosts` are the names, besides its address, under which the page may be asked for."""
+        """`hosts` are the names, besides its address, to which the door answers."""
         try:
             host, port = host_and_port(listen.strip())
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -39,19 +38,14 @@ class Entrance:
         """A browser sends no fragment, so the token stays out of proxies' logs."""
         return f"{self.origin}/#token={quote(self.token, safe='')}"
 
-    async def serve_on_demand(self, home: Home) -> None:
-        """Serve until cancelled, at no cost until somebody first looks."""
+    async def knocked(self) -> None:
+        """Wait for a first visitor, so that a server need not be loaded until then."""
         loop, knocked = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.socket.fileno(), knocked.set)
         try:
             await knocked.wait()
         finally:
             loop.remove_reader(self.socket.fileno())
-
-        from askmesh.doors.dashboard.server import serve
-
-        async with serve(home, self):
-            await asyncio.Future()
 
     def close(self) -> None:
         self.socket.close()

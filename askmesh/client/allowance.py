@@ -3,8 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from askmesh.errors import AskmeshError, UsageError
+from askmesh.client.handle import Handle
+from askmesh.errors import AskmeshError
+from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.results import Result
+
+Submit = Callable[[int], Awaitable[Handle]]
+"""Starts a job on the budget that it is given."""
 
 
 class Spent(AskmeshError):
@@ -22,11 +27,13 @@ class Allowance:
     def left_msat(self) -> int:
         return self.total_msat - self.spent_msat
 
-    async def spend(self, wanted_msat: int, job: Callable[[int], Awaitable[Result]]) -> Result:
-        """Run `job(budget_msat)` on what is wanted, or on all that is left if that is less.
+    async def spend(
+        self, wanted_msat: int, submit: Submit, on_event: Callable[[RunEvent], None] | None = None
+    ) -> Result:
+        """Run a job on what is wanted, or on all that is left if that is less.
 
-        It waits while other jobs hold what it needs. A job that is interrupted counts in full,
-        since its cost is then unknown: to cancel one, cancel its handle and return its result.
+        It waits while other jobs hold what it needs. If it is interrupted, the job is cancelled and
+        counts in full, since its cost is then unknown.
         """
         while self._reserved_msat and self.left_msat - self._reserved_msat < wanted_msat:
             self._returned.clear()
@@ -35,13 +42,17 @@ class Allowance:
         if budget_msat <= 0 < wanted_msat:
             raise Spent(f"the total budget of {self.total_msat:,} msat is spent")
         self._reserved_msat += budget_msat
-        cost_msat = budget_msat
+        cost_msat, handle = 0, None
         try:
-            result = await job(budget_msat)
+            handle = await submit(budget_msat)
+            cost_msat = budget_msat
+            result = await handle.result(on_event)
             cost_msat = result.cost_msat if result.paid_msat is None else result.paid_msat
             return result
-        except UsageError:
-            cost_msat = 0  # a wrong call publishes no ask
+        except asyncio.CancelledError:
+            cost_msat = budget_msat
+            if handle:
+                handle.withdraw()
             raise
         finally:
             self._reserved_msat -= budget_msat

@@ -1,0 +1,98 @@
+"""The examples in the README and the manual."""
+
+import asyncio
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import typer
+
+from askmesh import Testnet
+from askmesh.cli.main import app
+from askmesh.protocol.agent import Goal, Plan
+from askmesh.settings.file import parse_settings
+from tests.support.model import ModelServer
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/README.md"]
+
+
+def blocks(language, pages=PAGES):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return [block for page in pages for block in pattern.findall(page.read_text(encoding="utf-8"))]
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
+        ):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            headings = (
+                re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if anchor else []
+            )
+            anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+            assert not anchor or anchor in anchors, (page.name, target, anchor)
+
+
+@pytest.mark.parametrize("block", blocks("toml"), ids=lambda block: block.split()[0])
+def test_settings_are_valid(block):
+    values = tomllib.loads(block)
+    if judge := values.get("oversight", {}).get("judge"):
+        values["models"] = {judge: {"url": "http://127.0.0.1:1", "model": judge}}
+    assert parse_settings(values, "the page").model_fields_set
+
+
+def test_the_plan_and_the_goal_are_valid():
+    plan, goal = blocks("json", [ROOT / "docs/agents.md"])
+    assert Plan.decode(plan).steps and Goal.decode(goal).criteria
+
+
+def test_every_command_and_option_exists():
+    lines = re.findall(r"(?m)^(?:\w+=\$\(|.*\| )?askmesh ([^#>\n]*)", "".join(blocks("sh")))
+    assert len(lines) > 30
+    for line in lines:
+        command, words = (
+            typer.main.get_command(app),
+            shlex.split(line.partition(" -- ")[0].rstrip(") ")),
+        )
+        while words and words[0] in getattr(command, "commands", {}):
+            command = command.commands[words.pop(0)]
+        assert command.callback and not (words and hasattr(command, "commands")), line
+        known = {name for parameter in command.params for name in parameter.opts}
+        assert {word for word in words if word.startswith("--")} <= known, line
+
+
+async def test_the_examples_of_jobs_run_as_they_are_written(tmp_path):
+    shutil.copy(ROOT / "README.md", tmp_path)
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    readme, jobs = [ROOT / "README.md"], [ROOT / "docs/jobs.md"]
+    shell = [blocks("sh", readme)[-1], *blocks("sh", jobs)]
+    commands = [("sh", "-ec", block) for block in shell]
+    commands += [(sys.executable, "-c", block) for block in blocks("python", readme + jobs)]
+
+    async def run(command, home):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            cwd=tmp_path,
+            env=os.environ | {"ASKMESH_HOME": str(home), "PATH": path},
+            stdout=asyncio.subprocess.DEVNULL,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        _, stderr = await process.communicate()
+        assert process.returncode == 0, f"{command[-1]}\n{stderr.decode()}"
+
+    async with (
+        ModelServer(lambda _: json.dumps({"answer": "7"})) as model,
+        Testnet(1, config=tomllib.loads(model.toml())) as net,
+    ):
+        await asyncio.gather(*(run(command, net.home) for command in commands))
