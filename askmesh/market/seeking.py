@@ -94,8 +94,10 @@ def _ask(turn: Turn) -> None:
     if not candidates:
         _find_nobody(turn)
         return
+    # Agents give up their slots while they wait, so only their seller knows whether it is full.
+    may_fit = job.parent or job.executor == "agent"
     with_room = [
-        one for one in candidates if (job.parent or not one.is_full) and _is_trusted(turn, one)
+        one for one in candidates if (may_fit or not one.is_full) and _is_trusted(turn, one)
     ]
     if not with_room:
         purchase.answered = True

@@ -1,12 +1,11 @@
 """Turns what a job produced into its receipt."""
 
-import asyncio
 import secrets
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from askmesh.errors import AskmeshError, Unavailable
+from askmesh.errors import AskmeshError
 from askmesh.limits import MAX_DOCUMENT_BYTES, MAX_INLINE_BYTES, MAX_STDERR_BYTES
 from askmesh.market.purchase import Purchase
 from askmesh.market.seller import Finished, Sale
@@ -15,6 +14,7 @@ from askmesh.protocol.jobs import bill_msat, cost_msat
 from askmesh.protocol.receipts import Receipt, Report, seal
 from askmesh.protocol.reports import Failure
 from askmesh.trading.desk import Desk
+from askmesh.trading.patience import PatientBlobs
 
 _UPLOAD_PATIENCE_S = 30.0
 
@@ -29,18 +29,11 @@ async def bill(
 ) -> Finished:
     """If the result cannot be stored, the receipt says so instead, as the node's own fault."""
     write = partial(_write, desk, sale, fuel_used, sum(child.paid_msat for child in children))
-    give_up_at = desk.clock.now() + _UPLOAD_PATIENCE_S
-    pause_s = 0.1
-    while True:
-        try:
-            return await write(outcome, error, children)
-        except AskmeshError as trouble:
-            if not desk.relay.online:  # all is cut off, so the result keeps until that ends
-                give_up_at = desk.clock.now() + _UPLOAD_PATIENCE_S
-            if not isinstance(trouble, Unavailable) or desk.clock.now() > give_up_at:
-                message = f"the result cannot be stored: {trouble}"[:2000]
-                return await write(Outcome(), Failure(code="node", message=message), ())
-        await asyncio.sleep(pause_s := min(pause_s * 2, 5))
+    try:
+        return await write(outcome, error, children)
+    except AskmeshError as trouble:
+        message = f"the result cannot be stored: {trouble}"[:2000]
+        return await write(Outcome(), Failure(code="node", message=message), ())
 
 
 async def _write(
@@ -53,7 +46,8 @@ async def _write(
     children: Sequence[Purchase],
 ) -> Finished:
     endings = [child.ending for child in children if child.ending and child.ending.proof]
-    report = await _report(desk.blobs, outcome)
+    blobs = PatientBlobs(desk, _UPLOAD_PATIENCE_S)
+    report = await _report(blobs, outcome)
     proofs = tuple(ending.proof for ending in endings)
     text = report.model_copy(update={"children": proofs}).encode()
     if len(text) > MAX_DOCUMENT_BYTES - 64:
@@ -75,10 +69,10 @@ async def _write(
         fees_msat=unproven_msat if sale.job.pay == "cashu" else 0,
         cost_msat=cost,
         profile=outcome.profile,
-        report=await desk.blobs.put(seal(text, key) if key else text),
+        report=await blobs.put(seal(text, key) if key else text),
         sealed=key is not None,
     )
-    shown = await _publish(desk.blobs, outcome) if sale.job.public else None
+    shown = await _publish(blobs, outcome) if sale.job.public else None
     return Finished(receipt.encode().decode(), receipt.status, fuel_used, cost, shown)
 
 

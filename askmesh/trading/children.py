@@ -9,7 +9,7 @@ from askmesh.market.budget import Budget
 from askmesh.market.orders import order_for
 from askmesh.market.purchase import Purchase
 from askmesh.market.seller import Sale
-from askmesh.ports import Child
+from askmesh.ports import Blobs, Child
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.jobs import Job, Task
@@ -29,6 +29,7 @@ class Children:
     def __init__(
         self,
         buying: Buying,
+        blobs: Blobs,
         settings: Settings,
         sale: Sale,
         budget: Budget,
@@ -36,6 +37,7 @@ class Children:
         on_setup: Callable[[float], None],
     ) -> None:
         self._buying = buying
+        self._blobs = blobs
         self._settings = settings
         self._sale = sale
         self._budget = budget
@@ -50,16 +52,14 @@ class Children:
         return sum(child.paid_msat for child in self._bought.values())
 
     async def ask(self, parent: Task, calls: Sequence[Child], time_left_s: float) -> list[Result]:
-        desk = self._buying.desk
-        ids = [
-            desk.keys.derive("child", f"{self._sale.key}:{call.key}")[:16].hex() for call in calls
-        ]
+        keys = self._buying.desk.keys
+        ids = [keys.derive("child", f"{self._sale.key}:{call.key}")[:16].hex() for call in calls]
         new = {
             job_id: Child(call.key, _within(call.task, parent), call.budget_msat)
             for job_id, call in zip(ids, calls, strict=True)
             if job_id not in self._bought
         }
-        bodies = {job_id: await desk.blobs.put(call.task.encode()) for job_id, call in new.items()}
+        bodies = {job_id: await self._blobs.put(call.task.encode()) for job_id, call in new.items()}
         # Nothing is awaited from here until every child's budget is reserved.
         new = {job_id: call for job_id, call in new.items() if job_id not in self._bought}
         refusals = self._start(new, bodies, time_left_s)

@@ -15,6 +15,7 @@ from askmesh.protocol.receipts import Proof
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.results import Result
 from askmesh.trading.desk import Desk
+from askmesh.trading.patience import PatientBlobs
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,13 @@ class Findings:
 
 async def examine(desk: Desk, purchase: Purchase, award: Award, proof: Proof) -> Findings:
     bodies: dict[str, bytes] = {}
-    give_up_at = max(purchase.deadline, desk.clock.now() + _FETCH_PATIENCE_S)
+    blobs = PatientBlobs(desk, max(purchase.deadline - desk.clock.now(), _FETCH_PATIENCE_S))
 
     async def load(body: Body) -> bytes:
-        bodies[body.sha256] = await _fetch(desk, body, give_up_at)
+        try:
+            bodies[body.sha256] = await blobs.read(body)
+        except Unavailable as error:  # although relays can be reached, so the seller is to blame
+            raise Invalid(f"it cannot be fetched: {error}") from None
         return bodies[body.sha256]
 
     paid, code = Paid(0, None), "mismatch"
@@ -79,17 +83,3 @@ async def _settle(desk: Desk, purchase: Purchase, award: Award, cost_msat: int) 
         except (Unavailable, StorageError) as error:
             log.warning("cannot settle yet: %s", error, extra={"job": purchase.order.job.id})
         await asyncio.sleep(pause_s := min(pause_s * 2, 10))
-
-
-async def _fetch(desk: Desk, body: Body, give_up_at: float) -> bytes:
-    """The seller is to blame only if the blob stays away while relays can be reached."""
-    pause_s = 0.1
-    while True:
-        try:
-            return await desk.blobs.read(body)
-        except Unavailable as error:
-            if not desk.relay.online:
-                give_up_at = max(give_up_at, desk.clock.now() + _FETCH_PATIENCE_S)
-            elif desk.clock.now() > give_up_at:
-                raise Invalid(f"it cannot be fetched: {error}") from None
-        await asyncio.sleep(pause_s := min(pause_s * 2, 5))

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _STRANGERS = "strangers"  # one account for all, so that fresh keys gain nothing
 _CLAIM_PATIENCE_S = 7 * DAY_S
+_IS_BOOKED = "SELECT 1 FROM ledger WHERE trade = ? AND peer = ? AND side = 'sell'"
 
 
 class Selling(Driver[Sale, Input, Effect]):
@@ -57,8 +58,6 @@ class Selling(Driver[Sale, Input, Effect]):
         self._admitted: set[str] = set()  # but not yet saved, so that no slot counts them
         self._spoiled: set[str] = set()  # by a failed save, and still to be closed
         self._working = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
 
     def resume(self) -> None:
         for sale in self.shop.sales.open():
@@ -75,12 +74,17 @@ class Selling(Driver[Sale, Input, Effect]):
                     buying.cancel(job_id)
 
     async def drain(self) -> None:
-        """Take no more work, hand back what has not begun, and wait for the rest."""
+        """Take no more work, hand back what has not begun, and wait for the rest.
+
+        A job that waits for a person is not waited for, since its question outlives a restart.
+        """
         self._is_draining = True
         for key, work in list(self.works.items()):
             if not work.has_begun and work.job.pay == "tab" and work.job.parent is None:
                 self.feed(key, Bounced("it is shutting down", for_now=True))
-        await self._idle.wait()
+        while self._working > sum(work.open_questions > 0 for work in self.works.values()):
+            self.shop.stirred.clear()
+            await self.shop.stirred.wait()
         await self.desk.store.saved()
 
     def on_ask(self, event: Event) -> None:
@@ -132,6 +136,9 @@ class Selling(Driver[Sale, Input, Effect]):
             ask, job = read_ask(accept.ask), Job.decode(accept.job)
             if accept.ask.pubkey != buyer or job.to not in (None, self.desk.keys.public):
                 raise Invalid("the job is not between these two")
+            # The ledger outlasts the sale, and its refusal would undo other jobs' steps too.
+            if self.desk.store.db.execute(_IS_BOOKED, (accept.trade, buyer)).fetchone():
+                raise Invalid("the trade has been made before")
         except Invalid as error:
             self._decline(buyer, Decline(trade=accept.trade, reason=error.message))
             return
@@ -204,10 +211,7 @@ class Selling(Driver[Sale, Input, Effect]):
                     tally(self._held_msat, sale.account, sign * sale.budget_msat)
         if new is None:
             self._spoiled.discard(key)
-        if self._working:
-            self._idle.clear()
-        else:
-            self._idle.set()
+        self.shop.stirred.set()
 
     def _stage(self, key: str, old: Sale, new: Sale, effects: list[Effect]) -> None:
         store, now, job = self.desk.store, self.desk.clock.now(), new.job
@@ -223,6 +227,8 @@ class Selling(Driver[Sale, Input, Effect]):
             )
             log.info("%s job %s", job.executor, done.status, extra={"job": job.id})
             self._use(new.account, done.cost_msat)
+            if work := self.works.get(key):
+                work.is_void = True  # at once, or it could add to the journal that is being deleted
 
     def _use(self, account: str | None, msat: int) -> None:
         """Draw on an allowance. Until that is saved, it counts as held."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from pydantic import JsonValue
@@ -26,6 +26,7 @@ from askmesh.trading.audit import Entry
 from askmesh.trading.billing import bill
 from askmesh.trading.buying import Buying
 from askmesh.trading.children import Children
+from askmesh.trading.patience import PatientBlobs
 from askmesh.trading.reporting import Reporter
 from askmesh.trading.sales import Sales
 from askmesh.trading.slots import Seat, Slots
@@ -33,6 +34,7 @@ from askmesh.trading.slots import Seat, Slots
 log = logging.getLogger(__name__)
 
 _IMPATIENT_S = 0.5  # a job whose buyer has other sellers goes back after queueing this long
+_BLOB_PATIENCE_S = 1.0  # then the job is better off on another node
 NO_DISK = "it cannot write to its disk"
 _BUSY = "its slots are busy"
 _CANCELLED = Failure(code="cancelled", message="cancelled by the buyer")
@@ -48,6 +50,8 @@ class Workshop:
     slots: Slots
     executors: Mapping[ExecutorName, Executor]
     settings: Settings
+    stirred: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when a sale moves, or a job begins to wait for a person."""
 
 
 class _NotRun(Exception):
@@ -58,7 +62,8 @@ class _NotRun(Exception):
 class Work:
     def __init__(self, shop: Workshop, sale: Sale, on_extended: Callable[[Extended], None]) -> None:
         desk = self._desk = shop.buying.desk
-        self.job, self.buyer, self.blobs = sale.job, sale.buyer, desk.blobs
+        self.job, self.buyer = sale.job, sale.buyer
+        self.blobs = PatientBlobs(desk, _BLOB_PATIENCE_S)
         self.journal, used = shop.sales.journal(sale) if sale.runs > 1 else ([], 0)
         self.meter = Budget(sale.budget_msat, sale.job.fuel_max, sale.rate, used)
         self.outcome = Outcome()
@@ -69,13 +74,14 @@ class Work:
         self._on_extended = on_extended
         self._seat = Seat(shop.slots)
         self._children = Children(
-            shop.buying, shop.settings, sale, self.meter, self.emit, self._set_setup
+            shop.buying, self.blobs, shop.settings, sale, self.meter, self.emit, self._set_setup
         )
         self._entries = len(self.journal)
         self._task: Task
         self._timeout: asyncio.Timeout | None = None
         self._is_stopped = sale.cancelled
         self.is_void = False
+        self.open_questions = 0
 
     async def run(self) -> Finished | Bounced | None:
         """Gives nothing if the sale was closed meanwhile."""
@@ -214,9 +220,14 @@ class Work:
     async def ask(self, question: Question) -> None:
         self.emit(RunEvent(type="note", text=f"waiting for a person to approve {question.action}"))
         async with self._seat.away():
-            decision = await self._shop.approvals.ask(
-                question, job=self.job, buyer=self.buyer, trade=self._sale.trade
-            )
+            self.open_questions += 1
+            self._shop.stirred.set()
+            try:
+                decision = await self._shop.approvals.ask(
+                    question, job=self.job, buyer=self.buyer, trade=self._sale.trade
+                )
+            finally:
+                self.open_questions -= 1
         detail = {"step": question.step, "approved": decision.approved, "by": decision.by}
         self.audit("decision", detail | {"reason": decision.reason})
         if not decision.approved:

@@ -62,7 +62,7 @@ async def check(world):
     _ledgers_agree(world, books)
     for one in books:
         _paid_once(one, books)
-        for rule in (_within_budget, _ends_once, _children_end_first, _none_lost):
+        for rule in (_within_budget, _ends_once, _children_end_first, _none_lost, _no_litter):
             rule(one)
         await _results_are_true(one)
     give_up_at = world.loop.time() + _STRAGGLERS_S
@@ -194,6 +194,11 @@ def _none_lost(books):
             tag = receipt_tag(home.keys, seller, home.keys.public, trade)
             stored_at = EPOCH + home.skew_s + world.network.receipts_at.get(tag, float("inf"))
             require(stored_at >= due_at, f"the result of {trade} was lost")
+
+
+def _no_litter(books):
+    row = books.home.db.execute("SELECT sale FROM journal").fetchone()
+    require(row is None, f"{books.home.name} keeps the journal of {row}")
 
 
 async def _results_are_true(books):

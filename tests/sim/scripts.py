@@ -9,12 +9,14 @@ from askmesh.ports import Child, Outcome, Run
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.progress import RunEvent
+from askmesh.protocol.questions import Question
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.wasm import WasmTask
 from askmesh.protocol.wire import Wire, sha256
 from tests.sim.network import on_grid
 
 _WASM_FUEL_PER_MSAT = 10**8
+_QUESTION = Question(key="call", step=1, thought="", action="go on", input=None, flags=())
 
 
 class Script(Wire):
@@ -26,6 +28,8 @@ class Script(Wire):
     """The fuel that is burnt in that time, by its price."""
     fault: Literal["trap", "node"] | None = None
     is_large: bool = False
+    asks: bool = False
+    """Whether each step waits for a person."""
     steps: tuple[tuple["Script", ...], ...] = ()
     """Makes the job an agent. Each step asks for its children side by side."""
 
@@ -55,10 +59,14 @@ class Scripted:
             await self._burn(script, context, fuel_per_msat=_WASM_FUEL_PER_MSAT)
         for number in range(len(context.journal), len(script.steps)):
             await self._burn(script, context, fuel_per_msat=1)
+            if script.asks:
+                await context.ask(_QUESTION)
             context.emit(RunEvent(type="note", text=f"step {number}"))
             below = enumerate(script.steps[number])
             await context.sub_ask([Child(f"{number}.{n}", one.task) for n, one in below])
             await context.record(b"%d" % number)
+        if script.is_large:
+            await context.blobs.read(await context.blobs.put(script.output))
         if script.fault:
             raise JobFailed(script.fault, "as the script says")
         context.outcome.output = script.output

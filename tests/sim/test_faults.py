@@ -164,6 +164,19 @@ def test_a_cancel_reaches_the_whole_tree_although_the_first_save_of_it_fails(sta
         assert [one.status for one in tree.walk()] == ["cancelled"] * 5
 
 
+def test_a_verified_job_that_is_cancelled_after_a_restart_closes_both_its_runs(stage):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        job_id, _ = stage.buy(SLOW, verify="dual")
+        await sleep(2)
+        stage.client.kill()
+        stage.client.cancel(job_id)
+        assert (await stage.client.follow(job_id)).status == "cancelled"
+        assert len(ledger(stage.laptop, "buy")) == 2
+
+
 @pytest.mark.parametrize("pay", ["tab", "cashu"])
 def test_a_rate_limit_neither_multiplies_events_nor_blames_the_seller(stage, pay):
     stage.add_home("one"), stage.add_home("other")
@@ -178,12 +191,13 @@ def test_a_rate_limit_neither_multiplies_events_nor_blames_the_seller(stage, pay
         assert stage.network.sent[Kind.ASK] == len(stage.sent(Accept)) == 1
 
 
-def test_a_child_waits_out_a_relay_outage(stage):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_child_and_its_blobs_wait_out_an_outage(stage, is_large):
     stage.add_home("node")
 
     @stage.play
     async def story():
-        _, result = stage.buy(Script(seconds=2, steps=((QUICK,),)))
+        _, result = stage.buy(Script(seconds=2, steps=((Script(is_large=is_large),),)))
         await sleep(1)
         stage.set_relay(is_up=False)
         await sleep(60)
@@ -313,6 +327,22 @@ def test_a_node_at_five_times_its_capacity_keeps_its_rate_and_its_bound(stage):
         assert idle_s < 2  # of 20 s of work
         assert {one.reason for one in stage.sent(Decline)} == {"it is full"}
         assert set(stage.runs.values()) == {1}
+
+
+def test_agents_that_wait_for_a_person_fill_no_queue_and_hold_up_no_shutdown(stage):
+    node = stage.add_home("node", slots=1)
+
+    @stage.play
+    async def story():
+        jobs = [stage.buy(Script(asks=True, steps=((QUICK,),)))[0] for _ in range(20)]
+        await sleep(2)
+        assert [stage.runs[job_id] for job_id in jobs] == [1] * 20
+        began_at = stage.loop.time()
+        await node.start("node").leave()
+        assert stage.loop.time() - began_at < 1
+        node.start("node")
+        for job_id in jobs:
+            stage.client.cancel(job_id)
 
 
 def test_jobs_under_a_daily_cap_wait_for_each_other_and_then_stop_at_it(stage):

@@ -109,6 +109,19 @@ def test_what_is_stale_or_forged_is_refused_with_the_reason(stage):
         assert not stage.runs
 
 
+def test_a_trade_that_is_reused_after_its_sale_was_pruned_is_declined(stage):
+    node = stage.add_home("node")
+
+    @stage.play
+    async def story():
+        await stage.buy(Script())[1]
+        await sleep(1)
+        node.db.execute("DELETE FROM sales")
+        say(stage, stage.laptop, node, stage.sent(Accept)[0])
+        await sleep(1)
+        assert stage.sent(Decline)[-1].reason == "the trade has been made before"
+
+
 def test_an_oversized_task_fails_unread_and_unbilled(stage):
     stage.add_home("node")
     name, size = "0" * 64, MAX_DOCUMENT_BYTES + 1

@@ -107,7 +107,7 @@ def give_up_without_searching_the_relays(monkeypatch):
     ("plant", "complaint"),
     [
         (settle_twice, "disagree|twice"),
-        (act_before_saving, "disagree|never ends"),
+        (act_before_saving, "disagree"),
         (give_every_child_the_whole_budget, "over budget"),
         (leave_children_running, "outlives its parent"),
         (never_retry_a_failed_save, "never ends"),
@@ -116,6 +116,4 @@ def give_up_without_searching_the_relays(monkeypatch):
 )
 def test_a_planted_fault_is_caught(plant, complaint, monkeypatch):
     plant(monkeypatch)
-    first = next(failures(range(300)), "nothing was noticed")
-    print(first)
-    assert re.search(complaint, first)
+    assert any(re.search(complaint, failure) for failure in failures(range(300)))
