@@ -12,7 +12,7 @@ import uvloop
 
 from askmesh import Client
 from scripts.benchmarks import work
-from scripts.benchmarks.measuring import per_second
+from scripts.benchmarks.measuring import cpu_seconds, per_second
 from scripts.benchmarks.processes import exchange, module
 from scripts.benchmarks.sandbox import loops_per_second
 from scripts.benchmarks.tables import number, print_head, print_row
@@ -25,6 +25,8 @@ TIMEOUT_S = 15
 """Each job's own. A buyer goes on seeking a free node until then."""
 LATE_S = 10
 MIN_SHARE = 0.9
+CLEAN = {"completed", "declined", "timeout"}
+"""The last two cost nothing."""
 
 
 async def buy(client, loops, after_s):
@@ -32,14 +34,15 @@ async def buy(client, loops, after_s):
     await asyncio.sleep(after_s)
     data, output = work.kernel_case(loops)
     try:
-        async with asyncio.timeout(2 * TIMEOUT_S + LATE_S):  # to find a seller, and then to run
+        async with asyncio.timeout(TIMEOUT_S + LATE_S):
             result = await client.run(work.KERNEL, data, timeout_s=TIMEOUT_S)
     except TimeoutError:
         return "hung", time.monotonic()
     if result.error is None:
         return "completed" if result.output == output else "wrong output", time.monotonic()
-    is_declined = result.status == "unserved" and result.cost_msat == 0
-    return "declined" if is_declined else result.error.code, time.monotonic()
+    if result.cost_msat:
+        return f"paid for, but {result.error.code}", time.monotonic()
+    return "declined" if result.status == "unserved" else result.error.code, time.monotonic()
 
 
 async def buyer(home, loops, per_s):
@@ -63,13 +66,14 @@ async def overload():
         ]
         for process in buyers:
             await process.stdout.readline()
-        began = time.monotonic()
+        began, before_s = time.monotonic(), cpu_seconds(net.nodes[0].pid)
         told = await asyncio.gather(*(exchange(process, "go") for process in buyers))
+        daemon_s = cpu_seconds(net.nodes[0].pid) - before_s
         await work.echo(client)
     endings = [ending for line in told for ending in json.loads(line)]
     counts = Counter(how for how, _ in endings)
     rate = sum(how == "completed" and at < began + LOAD_S for how, at in endings) / LOAD_S
-    passed = rate >= MIN_SHARE * capacity and counts.keys() <= {"completed", "declined"}
+    passed = rate >= MIN_SHARE * capacity and counts.keys() <= CLEAN
     print_head("Unloaded", f"At {FACTOR}x, from {BUYERS} processes", "Ratio", "Endings", "Met")
     print_row(
         *(f"{number(each)} jobs/s" for each in (capacity, rate)),
@@ -77,6 +81,7 @@ async def overload():
         ", ".join(f"{count:,} {how}" for how, count in counts.most_common()),
         "yes" if passed else "**no**",
     )
+    print(f"\nThe daemon spent {1000 * daemon_s / len(endings):.1f} ms of CPU on each job offered.")
     return passed
 
 

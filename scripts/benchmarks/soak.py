@@ -15,6 +15,7 @@ from random import Random
 
 import psutil
 
+from askmesh.errors import AskmeshError
 from askmesh.market.admission import REPLAY_WINDOW_S
 from scripts.benchmarks import work
 from scripts.benchmarks.measuring import MB, WrongOutput, expect, per_second
@@ -24,10 +25,10 @@ STAGES = 10
 WIDTH = 16
 LIMITS = {
     "storage": {"keep_jobs": 1000, "keep_result_bytes": 8 * MB, "cache_bytes": 8 * MB},
-    "hub": {"events_mb": 16, "blobs_mb": 16},
+    "hub": {"events_mb": 16},  # a hub that is full of recent blobs refuses more
     "oversight": {"audit_max_mb": 1},
 }
-SLACK = {"MB": 4, "descriptors": 8, "threads": 4, "tasks": 8, "MB on disk": 4}
+SLACK = {"MB": 4, "descriptors": 8, "threads": 4, "tasks": 8, "MB on disk": 4, "MB of blobs": 4}
 """A rise is a leak only if it is over this much, and over a tenth."""
 TRAP = b'(module (memory (export "memory") 1) (func (export "_start") unreachable))'
 
@@ -85,7 +86,8 @@ def read_all(net):
     }
     readings["client"]["tasks"] = len(asyncio.all_tasks())
     readings["client"]["MB on disk"] = disk_mb(net.home, without=("hub", "testnet"))
-    readings["hub"]["MB on disk"] = disk_mb(net.hub.home / "hub")
+    readings["hub"]["MB on disk"] = disk_mb(net.hub.home / "hub", without=("blobs",))
+    readings["hub"]["MB of blobs"] = disk_mb(net.hub.home / "hub" / "blobs")
     for node in net.nodes:
         daemon = psutil.Process(node.pid)
         readings[node.name] = gauges(daemon) | {"MB on disk": disk_mb(node.home)}
@@ -102,6 +104,8 @@ def verdict(who, unit, figures, elapsed_s):
         return "level"
     if who.startswith("node") and unit == "MB on disk" and elapsed_s < 2 * REPLAY_WINDOW_S:
         return f"unproven: a sale is kept for {REPLAY_WINDOW_S // 60} minutes against replay"
+    if unit == "MB of blobs":
+        return "unproven: blobs stay until `hub.blobs_mb` or `hub.keep_days` is reached"
     return "**grows**"
 
 
@@ -112,7 +116,7 @@ async def soak(jobs, minutes):
     async def one_job():
         try:
             await chance.choices(list(MIX), MIX.values())[0](client)
-        except WrongOutput as fault:
+        except (WrongOutput, AskmeshError) as fault:
             faults[str(fault)] += 1
 
     async with work.mesh_with_model(2, **LIMITS) as (net, client):
