@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from askmesh.market.budget import Budget
-from askmesh.market.effects import Book, Send
+from askmesh.market.effects import Book
+from askmesh.market.seller import Finished
 from askmesh.market.turn import Turn
-from askmesh.trading.buying import Buying
 from askmesh.trading.children import Children
 from askmesh.trading.driver import Driver
+from askmesh.trading.selling import Selling
 from tests.sim import scale, seeds
 from tests.sim.invariants import Broken
 from tests.sim.shortcuts import shortcuts
@@ -70,17 +71,17 @@ def settle_twice(monkeypatch):
     monkeypatch.setattr(Turn, "book", twice)
 
 
-def act_before_saving(monkeypatch):
-    def hasty(driver, state, signal):
-        state, effects = real(driver, state, signal)
-        for effect in effects:
-            if isinstance(effect, Send):
-                driver.desk.post.send(effect.to, effect.message)
-        driver.desk.post.drain()
-        return state, effects
+def deliver_before_saving(monkeypatch):
+    step = Selling._step
 
-    real = Buying._step
-    monkeypatch.setattr(Buying, "_step", hasty)
+    def hasty(selling, sale, signal):
+        sale, effects = step(selling, sale, signal)
+        if isinstance(signal, Finished) and sale.finished:
+            selling._deliver(sale, sale.finished)
+            selling.desk.post.drain()
+        return sale, effects
+
+    monkeypatch.setattr(Selling, "_step", hasty)
 
 
 def give_every_child_the_whole_budget(monkeypatch):
@@ -107,7 +108,7 @@ def give_up_without_searching_the_relays(monkeypatch):
     ("plant", "complaint"),
     [
         (settle_twice, "disagree|twice"),
-        (act_before_saving, "disagree"),
+        (deliver_before_saving, "disagree"),
         (give_every_child_the_whole_budget, "over budget"),
         (leave_children_running, "outlives its parent"),
         (never_retry_a_failed_save, "never ends"),
