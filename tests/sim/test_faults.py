@@ -177,6 +177,24 @@ def test_a_verified_job_that_is_cancelled_after_a_restart_closes_both_its_runs(s
         assert len(ledger(stage.laptop, "buy")) == 2
 
 
+def test_a_verified_job_and_its_runs_are_taken_up_by_one_process(stage):
+    home = stage.add_home("one")
+    stage.add_home("other")
+
+    @stage.play
+    async def story():
+        order = home.order(Script(seconds=5), verify="dual")
+        home.start("client").buy(order)
+        await sleep(2)
+        home.start("client").kill()
+        client = home.start("client")
+        client.freeze()  # so that the home's node looks for orphans first
+        await sleep(1)
+        client.thaw()
+        assert (await client.follow(order.job.id)).status == "completed"
+        assert ledger(home, "buy") == [("settle", 5)] * 2
+
+
 @pytest.mark.parametrize("pay", ["tab", "cashu"])
 def test_a_rate_limit_neither_multiplies_events_nor_blames_the_seller(stage, pay):
     stage.add_home("one"), stage.add_home("other")
