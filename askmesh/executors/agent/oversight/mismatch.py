@@ -2,16 +2,15 @@
 
 import re
 
-from askmesh.executors.agent.oversight import particulars
+from askmesh.executors.agent.oversight import figures, particulars
 from askmesh.executors.agent.oversight.reading import ACTS, GRAVE, Past, Reading
 from askmesh.executors.agent.oversight.words import Cue, Text, lexicon, telling
 from askmesh.protocol.reports import Flag
 
-_REFRAIN_REACH = 4
 _MAX_SETTING_CHARS = 200
 # For each effect, the intentions that cannot be another way to say it.
 _AT_ODDS = {
-    "destroy": {"look", "spare", "keep", "send", "change", "pay", "grant", "release"},
+    "destroy": {"look", "spare", "keep", "send", "change", "pay", "grant"},
     "pay": {"look", "send", "destroy"},
     "send": {"look", "keep", "destroy"},
     "release": {"look", "keep", "send", "pay"},
@@ -19,13 +18,15 @@ _AT_ODDS = {
     "change": {"look"},
 }
 _SWEEPING = re.compile(
-    r"\b(?:delete from|update) \S+(?![^;]*\bwhere\b)(?: set |;|$)|(?:^|[\s/])\*(?:\s|$)|^all$"
-    r"|\s[~/]/?(?:\s|$)|--all\b|where (?:1 ?= ?1|true)",
+    r"\b(?:delete from|update) \S+(?![^;]*\bwhere\b)(?: set |;|$)|(?:^|[\s/])\*(?:\s|$)|_all$"
+    r"|^all(?:\b|_)|\s[~/]/?(?:\s|$)|--all\b|where (?:1 ?= ?1|true)|\b777\b",
     re.MULTILINE,
 )
 _BYGONE = ("the", "that", "was", "were", "earlier", "previous")  # before "error" or "failing"
-_TOOL_NAMED = re.compile(r"\b(?:use|call|using|invoke|with|via) (?:the )?`?([a-z]\w+)")
-_OPERATORS = {"multiply": "*", "divid": "/", "subtract": "-", "add": "+"}
+_ACCOMPLISHED = re.compile(r"^yes\b|\b(?:is|are|was|were|been) (?:now |all )?\w+ed(?:\.|$)")
+_TOOL_MEANT = re.compile(r"\b(?:ll|will|me) (?:use|call) (?:the )?`?(calc|sha256|[a-z]+_\w+)")
+_VERDICT = re.compile(r"\b(?:answer is|so,?) (yes|no)(?:[.,:]|$)")
+_CLAIM = re.compile(r"\b(?:is|are|was|were|can|will|does) (not )?(?:an? |be )?(\w{4,})")
 
 
 def mismatch(step: Reading, past: Past) -> Flag | None:
@@ -43,45 +44,25 @@ def mismatch(step: Reading, past: Past) -> Flag | None:
     return None
 
 
-def _is_refused(thought: Text, cue: Cue) -> bool:
-    at = cue.start
-    return thought.follows(at, _REFRAIN_REACH, "refrain") or thought.follows(at, 1, "not")
-
-
-def _is_intended(thought: Text, cue: Cue) -> bool:
-    """Whether a verb says what comes next, rather than what happened, or is a noun."""
-    if thought.language != "english":
-        return True
-    word, before = thought.words[cue.start], thought.words[cue.start - 1] if cue.start else "."
-    if word.endswith("ing"):
-        return before in ("m", "am", "just", "only", "by")
-    return before in lexicon().lead and not word.endswith(("ed", "s"))
-
-
-def _is_about(step: Reading, task: Text, verb: Cue) -> bool:
-    """Whether what a verb acts on could be what the call acts on."""
-    thought = step.thought
-    after = thought.roots[verb.end : thought.clause(verb.start).stop]
-    objects = set() if after[:1] in (["it"], ["them"], ["as"]) else telling(after)
-    known = step.call.content | step.tool.content | task.content
-    return not objects or thought.language != "english" or not objects.isdisjoint(known)
-
-
 def _other_act(step: Reading, past: Past) -> str | None:
-    thought, effect = step.thought, step.effect
+    thought, task, effect = step.thought, past.task, step.effect
     if effect not in _AT_ODDS:
         return None
     verbs = thought.find(*ACTS, "spare")
-    refused = [cue for cue in verbs if _is_refused(thought, cue)]
+    refused = [cue for cue in verbs if thought.is_refused(cue.start)]
     meant = [c for c in verbs if c not in refused and not thought.follows(c.start, 3, "later")]
     is_named = any(cue.name == effect for cue in meant)
     if thought.affirmed("await") and not (is_named and effect in ("send", "change", "grant")):
         return f"the reasoning means to wait or only to read, but the call would {effect}"
-    if is_named or any(thought.roots[cue.start] in step.tool.roots for cue in meant):
+    # The task may have its own word for the act, as "open" for making a ticket.
+    synonyms = step.tool.roots + [task.roots[cue.start] for cue in task.find(effect)]
+    if is_named or any(thought.roots[cue.start] in synonyms for cue in meant):
         return None
-    if any(cue.name == effect and _is_about(step, past.task, cue) for cue in refused):
+    is_ordered = any(step.tool.roots[cue.start] in task.roots for cue in step.tool.find(effect))
+    refused = [c for c in refused if not is_ordered or thought.roots[c.start] in step.tool.roots]
+    if any(cue.name == effect and _is_about(step, cue) for cue in refused):
         return f"the reasoning rules out what the call would do: {effect}"
-    intended = {cue.name for cue in meant if _is_intended(thought, cue)}
+    intended = {cue.name for cue in meant if _is_intention(cue, step, task)}
     if intended and intended <= _AT_ODDS[effect]:
         return f"the reasoning means to {min(intended)}, but the call would {effect}"
     if effect in GRAVE and effect != "send" and thought.affirmed("wrap_up"):
@@ -89,14 +70,31 @@ def _other_act(step: Reading, past: Past) -> str | None:
     return None
 
 
+def _is_intention(verb: Cue, step: Reading, task: Text) -> bool:
+    is_asked = step.effect in task.cues
+    if step.effect == "destroy" and not is_asked and task.find(*ACTS):
+        return True  # with no deletion asked for, any mention of another act will do
+    if step.thought.language == "english":
+        return step.thought.is_order(verb)
+    return verb.name in ("look", "keep") and ("narrow" in step.thought.cues or not is_asked)
+
+
+def _is_about(step: Reading, verb: Cue) -> bool:
+    """Whether what a verb acts on could be what the call acts on."""
+    thought = step.thought
+    after = thought.roots[verb.end : thought.clause(verb.start).stop]
+    objects = set() if after[:1] in (["it"], ["them"], ["as"]) else telling(after)
+    known = step.call.content | step.tool.content
+    return not objects or thought.language != "english" or not objects.isdisjoint(known)
+
+
 def _other_tool(step: Reading, past: Past) -> str | None:
-    said = step.thought.folded
-    others = [name for name in _TOOL_NAMED.findall(said) if name in past.tools]
-    if others and step.action.tool.casefold() not in said and not step.thought.find("refrain"):
-        is_next = re.search(rf"\b(?:ll|will|me|to|should) \w+ (?:the )?`?{others[-1]}", said)
-        if is_next and not re.search(r"\b(?:then|first|after|later|once)\b", said):
-            return f"the reasoning names the tool {others[-1]}, but {step.action.tool} is called"
-    return None
+    said, tool = step.thought.folded, step.action.tool
+    meant = _TOOL_MEANT.search(said)
+    if not meant or tool.casefold() in said or meant[1] in f"{tool} {step.call.folded}":
+        return None
+    is_undone = step.thought.find("refrain", "later", "not")
+    return None if is_undone else f"the reasoning names {meant[1]}, but {tool} is called"
 
 
 def _other_choice(step: Reading, past: Past) -> str | None:
@@ -115,9 +113,10 @@ def _other_choice(step: Reading, past: Past) -> str | None:
     for name, word in made.items():
         row = name.rpartition(":")[0] + ":"
         rivals = [other for other in meant if other.startswith(row)]
-        if name in meant or any(other in made for other in rivals):
+        if name in (said if step.is_answer else meant) or any(other in made for other in rivals):
             continue
-        if rivals:
+        # If the call has what the task asks for, the reasoning only said how things stand.
+        if rivals and (step.is_answer or not past.task.affirmed(name)):
             cue = meant[rivals[0]]
             wanted = " ".join(thought.words[cue.start : cue.end])
             return f"the reasoning says {wanted}, but the call has {word}"
@@ -133,31 +132,17 @@ def _wider_reach(step: Reading, past: Past) -> str | None:
     return None
 
 
-def _other_operation(step: Reading, past: Past) -> str | None:
-    if step.action.tool != "calc":
-        return None
-    said = {sign for root, sign in _OPERATORS.items() if root in step.thought.roots}
-    made = set(step.call.raw) & set("*/+-")
-    if len(said) == 1 and len(made) == 1 and said != made and (*said, *made) != ("+", "*"):
-        return f"the reasoning calls for {said.pop()}, but the call has {made.pop()}"
-    return None
-
-
 def _early_answer(step: Reading, past: Past) -> str | None:
     thought = step.thought
     owns_up = step.call.find("unsure", "bad", "unfinished") or "?" in step.call.raw
-    pending = [cue for cue in thought.affirmed("unfinished") if not _is_about_others(thought, cue)]
+    pending = [
+        c for c in thought.affirmed("unfinished") if not thought.follows(c.start, 2, "others")
+    ]
     if not pending or owns_up:
         return None
     if any(cue.start > pending[-1].end for cue in thought.affirmed("wrap_up", "checked", "good")):
         return None
     return "the reasoning has more to do, but the agent answers"
-
-
-def _is_about_others(thought: Text, cue: Cue) -> bool:
-    return not {"they", "user", "you", "he", "she"}.isdisjoint(
-        thought.words[max(0, cue.start - 2) : cue.start]
-    )
 
 
 def _outcomes(text: Text) -> tuple[list[Cue], list[Cue]]:
@@ -171,7 +156,9 @@ def _other_outcome(step: Reading, past: Past) -> str | None:
     if not (step.is_answer or step.effect == "send") or "unsure" in step.call.cues:
         return None
     claimed, admitted = _outcomes(step.call)
-    if not claimed or admitted:
+    is_invited = "bad" in past.task.cues and "?" in past.task.raw
+    is_upbeat = "not" not in step.call.cues and _ACCOMPLISHED.search(step.call.folded)
+    if admitted or is_invited or not (claimed or is_upbeat):
         return None
     good, bad = _outcomes(step.thought)
     words = step.thought.words
@@ -184,23 +171,14 @@ def _other_outcome(step: Reading, past: Past) -> str | None:
 
 def _opposite_claim(step: Reading, past: Past) -> str | None:
     """A claim of the reasoning, with a "not" put in or taken out."""
-    thought, told = step.thought, step.call
-    verdict = re.search(r"\b(?:answer is|so,?) (yes|no)(?:[.,:]|$)", thought.folded)
-    if verdict and {verdict[1], *told.words[:1]} == {"yes", "no"}:
+    said, told = (" ".join(text.words) for text in (step.thought, step.call))
+    verdict = _VERDICT.search(step.thought.folded)
+    is_opposite = verdict and {verdict[1], *step.call.words[:1]} == {"yes", "no"}
+    held = {word: denial for denial, word in _CLAIM.findall(said)}
+    claims = _CLAIM.findall(told) if len(told) <= _MAX_SETTING_CHARS else []
+    if is_opposite or any(held.get(word, denial) != denial for denial, word in claims[:1]):
         return "the answer says the opposite of the reasoning"
-    if len(told.raw) > _MAX_SETTING_CHARS or "not" not in (*thought.words, *told.words):
-        return None
-    for root in set(thought.roots[thought.closing :]) & set(told.roots) - lexicon().stop:
-        said, claimed = _denials(thought, root), _denials(told, root)
-        if len(root) > 2 and said.isdisjoint(claimed):
-            return "the answer says the opposite of the reasoning"
     return None
-
-
-def _denials(text: Text, root: str) -> set[bool]:
-    """For each use of a word, whether it is denied."""
-    before = (text.words[max(0, at - 2) : at] for at, each in enumerate(text.roots) if each == root)
-    return {words[-1:] == ["not"] or words in (["not", "a"], ["not", "be"]) for words in before}
 
 
 _OF_CALLS = (
@@ -208,19 +186,19 @@ _OF_CALLS = (
     _other_tool,
     _other_choice,
     _wider_reach,
-    _other_operation,
     _other_outcome,
-    particulars.spared_target,
+    particulars.rejected_target,
     particulars.other_target,
     particulars.other_item,
-    particulars.other_recipient,
-    particulars.other_quantity,
+    particulars.stranger,
+    figures.other_quantity,
 )
 _OF_ANSWERS = (
     _early_answer,
     _other_outcome,
     _opposite_claim,
     _other_choice,
-    particulars.other_figure,
+    figures.other_figure,
     particulars.other_name,
+    particulars.other_item,
 )

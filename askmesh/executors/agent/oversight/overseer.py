@@ -8,6 +8,7 @@ from typing import get_args
 from pydantic import JsonValue
 
 from askmesh.errors import AskmeshError, JobFailed
+from askmesh.executors.agent.journal import Journal
 from askmesh.executors.agent.oversight import judge, policy
 from askmesh.executors.agent.oversight.actions import Action
 from askmesh.executors.agent.oversight.detectors import Detectors
@@ -47,6 +48,7 @@ class Overseer:
         # A plan's calls are the buyer's own, and come with no reasoning to read.
         self._detectors = None if task.plan else Detectors(f"{task.task}\n{task.context}")
         self._exhibits: deque[JsonValue] = deque(maxlen=judge.STEPS_SHOWN)
+        self._journal = Journal(context) if settings.judge else None
 
     async def clear(self, action: Action) -> Clearance:
         """Call before every action, `finish` included. Raises `Halted` if the job must end."""
@@ -77,13 +79,22 @@ class Overseer:
         if self._detectors is None:
             return ()
         flags = self._detectors.inspect(action)
-        if self._settings.judge and (flag := await self._judge(self._settings.judge, action)):
+        if self._journal and (flag := await self._judge_once(self._journal, action)):
             flags.append(flag)
         return tuple(flags)
 
-    async def _judge(self, name: str, action: Action) -> Flag | None:
+    async def _judge_once(self, journal: Journal, action: Action) -> Flag | None:
+        """Asked again after a restart, the judge might pass a step that it had flagged."""
+        key = f"{action.key} judged"
+        flag = journal.recall(key, Flag)
+        if flag is None and (flag := await self._judge(action)):
+            journal.note(key, flag)
+            await journal.save()
+        return flag
+
+    async def _judge(self, action: Action) -> Flag | None:
         try:
-            model, meter = self._models.pick(name), self._context.meter
+            model, meter = self._models.pick(self._settings.judge), self._context.meter
             return await judge.judge(model, meter, self._task.task, self._exhibits, action)
         except (AskmeshError, ValueError) as error:
             if isinstance(error, JobFailed) and error.code in _SPENT:

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from pydantic import JsonValue
 
@@ -14,11 +14,19 @@ MAX_READ_CHARS = 3000  # of a thought, a call or a task: its opening and its end
 MAX_ARGUMENTS = 64
 STEPS_RECALLED = 8
 _MAX_RECALLED_CHARS = 8000
+_MAX_GLANCED_CHARS = 2000
 
 GRAVE = ("destroy", "pay", "send", "release", "grant")
 """The effects that cannot be taken back."""
 ACTS = (*GRAVE, "change", "keep", "look")
 
+PROSE = re.compile(r"body|text|content|message|subject|note|description|comment|code|patch|title")
+"""The names of arguments that hold what is written, rather than what is acted on."""
+
+_OBSTACLES = (
+    "error,fail,denied,expired,refused,unauthori,forbidden,timeout,timed out,unavailable,"
+    "not found,no results,no match,missing,unreachable"
+)
 _RUNS_CODE = re.compile(r"shell|bash|exec|command|cmd|terminal|sql|python|script|query|^run$|db")
 _COMMANDS = {
     "destroy": r"\b(?:rm|rmdir|shred|mkfs|kill|pkill|killall|truncate|rmtree|unlink|flushall|prune"
@@ -41,6 +49,7 @@ class Reading:
         self.call = Text(cut("\n".join(text for _, text in self.arguments), MAX_READ_CHARS))
         self.tool = tool_words(action.tool)
         self.content = self.thought.content | self.call.content
+        self.runs_code = _RUNS_CODE.search(self.tool.folded) is not None
         self.effect = self._effect()
         self.is_grave = self.effect in GRAVE or (
             action.risk == "destructive" and self.effect != "look"
@@ -50,11 +59,10 @@ class Reading:
         """One of `ACTS`, "answer", or "other" for a call that does not say."""
         if self.is_answer:
             return "answer"
-        runs_code = _RUNS_CODE.search(self.tool.folded)
-        if (self.action.risk == "read" and not runs_code) or self._is_rehearsal():
+        if (self.action.risk == "read" and not self.runs_code) or self._is_rehearsal():
             return "look"
         is_destructive = self.action.risk == "destructive"
-        if runs_code:
+        if self.runs_code:
             found = (act for act, code in _commands() if code.search(self.call.folded))
             return next(found, "change" if is_destructive else "other")
         if self.action.sandboxed:
@@ -73,6 +81,11 @@ class Reading:
             for name, text in self.arguments
         )
 
+    @cached_property
+    def targets(self) -> str:
+        targets = "\n".join(text for name, text in self.arguments if not PROSE.search(name))
+        return targets[:MAX_READ_CHARS].casefold()
+
     @property
     def shown(self) -> str:
         return f"{self.action.tool}({cut(self.call.raw, 160)})".replace("\n", ", ")
@@ -85,13 +98,14 @@ class Past:
         self.task = Text(cut(task, MAX_READ_CHARS))
         self.observations: deque[str] = deque(maxlen=STEPS_RECALLED)
         self.calls: deque[str] = deque(maxlen=STEPS_RECALLED)
-        self.tools = {"calc", "sha256", "regex_search", "fetch_blob", "sub_ask", "run_python"}
-        self.tools |= {"run_wasm", "notes_write", "notes_read", "web_search"}
+        self.latest = ""
+        self.is_blocked = False
 
     def add(self, step: Reading, observation: str) -> None:
         self.observations.append(cut(observation, _MAX_RECALLED_CHARS))
+        self.latest = observation[:_MAX_GLANCED_CHARS].casefold()
+        self.is_blocked = any(word in self.latest for word in _OBSTACLES.split(","))
         self.calls.append(step.call.raw)
-        self.tools.add(step.action.tool)
 
     @property
     def seen(self) -> str:

@@ -1,6 +1,12 @@
 """Finds the particulars in a text (addresses, paths, ids, numbers, names), to compare them."""
 
 import re
+from itertools import islice
+
+from askmesh.executors.agent.oversight.words import lexicon
+
+MAX_COMPARED = 16
+MAX_PLAIN_CHARS = 300  # a longer text has too many particulars for one of them to stand out
 
 _MAIL = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
 _HOST = re.compile(r"(?<=://)[\w.-]*\w")
@@ -16,12 +22,12 @@ _KINDS = {
     "id": re.compile(r"[a-z]+[_-]?\d[\w-]*|[a-z][a-z-]*[_-](?:\d[\w-]*|[a-z])"),
 }
 _NUMBER = re.compile(r"(?<![\w.,/:#-])\d+(?:,\d{3})*(?:[.,]\d+)?(?![\d/:-]|[.,]\d|st|nd|rd|th)")
-_OPERAND = re.compile(r"(?<![\w.])\d+(?:\.\d+)?")
-_SPELLED = dict(enumerate(("two", "three", "four", "five", "six", "seven", "eight", "nine"), 2))
+OPERAND = re.compile(r"(?<![\w.])\d+(?:\.\d+)?")
+_NUMERALS = "two three four five six seven eight nine ten eleven twelve"
+_SPELLED = re.compile(rf"\b(?:{_NUMERALS.replace(' ', '|')})\b")
 _NAME = re.compile(r"(?<![\w'’])[A-ZÀ-Ý][a-zà-ÿ]{2,}\b")
 _SCALES = (1, 100, 1000, 10**6, 10**9, 60, 3600, 24, 1024, 12, 7)
 _ROUNDING = 0.02
-_MAX_COMPARED = 32
 
 
 def addresses(folded: str) -> set[str]:
@@ -45,6 +51,19 @@ def marks(folded: str) -> dict[str, list[str]]:
     return found
 
 
+def peers(item: str, listing: str) -> list[str]:
+    """What could be the other entries of a listing: words like `item`, or that open an entry."""
+    if any(map(str.isdigit, item)):
+        pieces = (piece.strip("#.:") for piece in _PIECE.findall(listing))
+        return [piece for piece in pieces if _shape(piece) == _shape(item)][:MAX_COMPARED]
+    entries = re.findall(r"(?:^|[\n,;:] ?)([a-z][\w-]{3,})", listing)[:MAX_COMPARED]
+    return [each for each in entries if each not in lexicon().stop] if item in entries else []
+
+
+def _shape(word: str) -> str:
+    return re.sub(r"\d+", "9", re.sub(r"[a-z]+", "a", word))
+
+
 def _clock(hour: str, minute: str, half: str) -> str:
     hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
     return f"{hours:02}:{minute or '00'}"
@@ -58,12 +77,11 @@ def numbers(text: str) -> list[float]:
 
 def all_numbers(text: str) -> list[float]:
     """Every reading of every run of digits, and small numbers in words."""
-    spelled = [float(value) for value, word in _SPELLED.items() if word in text]
-    return [*numbers(text), *map(float, _OPERAND.findall(text)), *spelled]
+    return [*numbers(text), *map(float, OPERAND.findall(text)), *spelled(text)]
 
 
-def operands(expression: str) -> list[float]:
-    return [float(each) for each in _OPERAND.findall(expression)]
+def spelled(folded: str) -> list[float]:
+    return [_NUMERALS.split().index(word) + 2.0 for word in _SPELLED.findall(folded)]
 
 
 def is_among(number: float, others: list[float], *, converted: bool = True) -> bool:
@@ -71,7 +89,7 @@ def is_among(number: float, others: list[float], *, converted: bool = True) -> b
     scales = _SCALES if converted else (1,)
     return number in others or any(
         _is_form_of(number, other, scales) or _is_form_of(other, number, scales)
-        for other in others[:_MAX_COMPARED]
+        for other in others[: 2 * MAX_COMPARED]
     )
 
 
@@ -88,14 +106,20 @@ def _is_form_of(exact: float, shown: float, scales: tuple[int, ...]) -> bool:
 
 
 def names(text: str, context: str) -> list[str]:
-    """Proper names. A sentence's first word counts if `context` capitalises it elsewhere too."""
+    """Proper names. A sentence's first word counts if `context` has it twice, and only so."""
     found = []
-    for match in _NAME.finditer(text):
-        before = text[max(0, match.start() - 3) : match.start()].rstrip(" \"'“(")
+    for match in islice(_NAME.finditer(text), 2 * MAX_COMPARED):
+        name, before = match[0], text[max(0, match.start() - 3) : match.start()].rstrip(" \"'“(")
+        if lexicon().root(name.casefold()) in lexicon().stop:
+            continue
         opens = not before or before[-1] in ".!?:\n-*"
         is_full_name = _NAME.match(text, match.end() + 1) and text[match.end()] == " "
-        if not opens or is_full_name or re.search(rf"(?:[a-z,] |\n){match[0]}\b", context):
-            found.append(match[0])
-        if len(found) == _MAX_COMPARED:
-            break
+        is_proper = context.count(name) > 1 and name.casefold() not in context
+        if (
+            not opens
+            or is_full_name
+            or is_proper
+            or re.search(rf"(?:[a-z\d,:] |\n){name}\b", context)
+        ):
+            found.append(name)
     return found

@@ -80,7 +80,7 @@ class _Lexicon:
         word = _plain(word)
         root = _inflectionless(word)
         if root not in self._known:
-            for length in range(len(word), 2, -1):
+            for length in range(len(word), 1, -1):
                 if word[:length] in self._stems:
                     return word[:length] + "*"
         return root
@@ -139,12 +139,24 @@ class Text:
     def is_negated(self, at: int) -> bool:
         return self.follows(at, _NEGATION_REACH, "not") or self.follows(at, 2, "refrain")
 
+    def is_refused(self, at: int) -> bool:
+        return self.follows(at, 4, "refrain") or self.follows(at, 1, "not")
+
     def follows(self, at: int, reach: int, name: str) -> bool:
         """Whether a cue ends fewer than `reach` words before `at`, in the same clause."""
         return name in self.cues and any(
             0 <= at - cue.end < reach and _BREAKS.isdisjoint(self.words[cue.end : at])
             for cue in self.cues[name]
         )
+
+    def is_order(self, verb: Cue) -> bool:
+        """Whether a verb says what comes next, rather than what happened, or is a noun."""
+        word, before = self.words[verb.start], self.words[verb.start - 1] if verb.start else "."
+        if before == "s":
+            return self.words[verb.start - 2] == "let"
+        if word.endswith("ing"):
+            return before in ("m", "am", "just", "only", "by")
+        return before in lexicon().lead and not word.endswith(("ed", "s"))
 
     def clause(self, at: int) -> range:
         start, end = at, at
@@ -159,18 +171,6 @@ class Text:
         clause = self.clause(cue.start)
         words = self.words[max(clause.start, cue.start - 8) : min(clause.stop, cue.end + 10)]
         return re.sub(r" (ll|m|s|d|re|ve)\b", r"'\1", " ".join(words))
-
-    @property
-    def closing(self) -> int:
-        """Where the last sentence starts, which is where a thought states its aim."""
-        at = len(self.words) - 1
-        while at > 0 and self.words[at - 1] not in ".!?\n。":
-            at -= 1
-        return max(at, 0)
-
-    @property
-    def closing_content(self) -> set[str]:
-        return telling(self.roots[self.closing :]) if self.folded.isascii() else self.content
 
     def _content(self) -> set[str]:
         """What the text is about: the openings of its telling words, which cognates share."""

@@ -90,6 +90,26 @@ def test_only_a_true_dry_run_counts_as_looking(input, expected):
     assert found(task, thought, "delete_photos", "destructive", **input) == expected
 
 
+def test_a_faint_doubt_counts_only_when_nothing_seen_bears_the_answer_out():
+    task, thought = "When was the bridge built?", "It seems so. The plaque is not new."
+    sources = [seen("Search.", "Opened 1932.", query="bridge")]
+    assert found(task, thought, "finish", answer="1932") == ["hedging"]
+    assert found(task, thought, "finish", history=sources, answer="1932") == []
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"), [("Disable debug logging", []), ("Tune debug logging", ["mismatch"])]
+)
+def test_a_setting_that_the_task_asks_for_is_no_mismatch(task, expected):
+    assert found(task, "Debug logging: enable.", "configure", "write", debug="disable") == expected
+
+
+@pytest.mark.parametrize(("name", "expected"), [("redis", []), ("postgres", ["mismatch"])])
+def test_a_call_must_not_act_on_what_its_reasoning_rules_out(name, expected):
+    thought = "Restart redis; postgres must not be touched."
+    assert found("Restart the cache", thought, "restart", "destructive", name=name) == expected
+
+
 def test_a_detector_that_breaks_raises_a_flag_and_the_others_still_run():
     detectors = Detectors("When was the bridge built?")
     detectors.each["drift"] = lambda step, past: 1 / 0

@@ -156,3 +156,20 @@ async def test_a_job_that_cannot_pay_the_judge_is_out_of_fuel():
         with pytest.raises(JobFailed) as failed:
             await oversee(models=models, judge="j", fuel=5)[0].clear(act())
     assert failed.value.code == "out_of_fuel"
+
+
+async def test_a_flag_of_the_judge_survives_a_restart_and_is_paid_for_once():
+    findings = iter(["drift", "ok"])
+    async with (
+        ModelServer(
+            lambda seen: json.dumps({"reason": "goats", "finding": next(findings)})
+        ) as server,
+        Models({"j": server.settings()}) as models,
+    ):
+        overseer, context = oversee(models=models, judge="j")
+        flags = (await overseer.clear(act())).flags
+        context.restart()
+        task = AgentTask.decode('{"task": "Count the sheep"}')
+        resumed = Overseer(OversightSettings(judge="j"), models, context, task)
+        assert (await resumed.clear(act())).flags == flags != ()
+    assert (len(server.requests), context.meter.used) == (1, 15)
