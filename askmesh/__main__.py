@@ -1,5 +1,14 @@
-"""`python -m askmesh`."""
+"""The `askmesh` program, and `python -m askmesh`."""
 
-from askmesh.cli.main import main
+import gc
 
-main()
+
+def main() -> None:
+    gc.disable()  # imports make no garbage; a command turns collection on as it starts
+    from askmesh.cli.main import main as run_command
+
+    run_command()
+
+
+if __name__ == "__main__":
+    main()

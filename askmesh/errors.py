@@ -22,6 +22,10 @@ class Unavailable(AskmeshError):
     """A server's fault: a relay, blob server or mint is unreachable or refuses."""
 
 
+class Outage(Unavailable):
+    """It did not answer, or not for now. What it holds may still be there."""
+
+
 class StorageError(AskmeshError):
     """This machine's fault: the home cannot be read or written."""
 

@@ -36,8 +36,9 @@ class Home:
 
     def create(self, keys: Keys | None = None) -> Keys:
         """Give the home an identity, unless it has one."""
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.database.touch(mode=0o600)
+        with self.writable():
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.database.touch(mode=0o600)
         if not self.key_file.exists():
             draft = self.key_file.with_suffix(f".{os.getpid()}")
             with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
@@ -47,6 +48,14 @@ class Home:
         if keys and keys.public != self.keys.public:
             raise UsageError(f"{self.path} already has another key", "Use another --home.")
         return self.keys
+
+    @contextmanager
+    def writable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = f"cannot write to the home {self.path}: {error.strerror}"
+            raise UsageError(cause, "A home is a folder of your own; see --home.") from None
 
     @contextmanager
     def exclusive(self, role: str) -> Iterator[None]:
@@ -62,9 +71,10 @@ class Presence:
 
     def __init__(self, home: Home) -> None:
         self._folder = home.path / "run"
-        self._folder.mkdir(exist_ok=True)
         self.token = secrets.token_hex(8)
-        self._descriptor = os.open(self._folder / self.token, os.O_WRONLY | os.O_CREAT, 0o600)
+        with home.writable():
+            self._folder.mkdir(exist_ok=True)
+            self._descriptor = os.open(self._folder / self.token, os.O_WRONLY | os.O_CREAT, 0o600)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
     def is_alive(self, token: str) -> bool:

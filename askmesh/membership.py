@@ -25,14 +25,21 @@ _ANSWER_S = 20.0
 async def found(
     home: Home, name: str | None, relays: Sequence[str], blossom: Sequence[str], hub: str | None
 ) -> None:
+    """With a `hub`, its own address comes first among the servers."""
     name = member_name(name)
     _require_no_mesh(home)
     mesh = {"relays": list(relays), "blossom": list(blossom), "testnet": None}
-    changes: dict[str, Any] = {"mesh": mesh, "hub": {"listen": hub}} if hub else {"mesh": mesh}
+    changes: dict[str, Any] = {"hub": {"listen": hub}} if hub else {}
+    if hub and len(relays) + len(blossom) > 2:  # or those could pass a member's proof on to the hub
+        changes["hub"]["url"] = blossom[0]
+    is_imported = home.key_file.exists() and not home.read_settings().mesh.testnet
     keys = home.create()
     update_toml(home.config, changes | {"mesh": mesh | {"founder": keys.public}})
     async with open_members(home, home.read_settings()) as members:
-        members.found({keys.public: name})
+        if is_imported:
+            members.found_provisionally(name)
+        else:
+            members.found({keys.public: name})
 
 
 def invite(members: Members, mesh: MeshSettings, life_s: float) -> Ticket:

@@ -9,6 +9,7 @@ from askmesh.errors import AskmeshError, Invalid
 from askmesh.ports import Bodies, Run
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.bundles import Contents
+from askmesh.protocol.comparing import agree, is_repeatable
 from askmesh.protocol.results import Result
 from askmesh.protocol.wasm import WasmTask
 from askmesh.settings.wasm import WasmSettings
@@ -37,7 +38,7 @@ class Referee:
 async def replay(contents: Contents) -> list[str]:
     """Run the bundle's WASM jobs again. Gives the ids of those that were confirmed."""
     results = [
-        one for one in contents.result.walk() if one.executor == "wasm" and one.is_repeatable
+        one for one in contents.result.walk() if one.executor == "wasm" and is_repeatable(one)
     ]
     with tempfile.TemporaryDirectory() as folder:
         source = _Bundled(contents, Path(folder))
@@ -53,9 +54,10 @@ async def _replay(contents: Contents, source: Bodies, result: Result) -> None:
     referee = Referee(WasmSettings(max_memory_mib=4096))
     fuel = contents.deals[result.id].job.fuel_max
     here = (await referee.run(task, source, fuel)).as_result()
-    if here.error and not here.is_repeatable:
+    if here.error and not is_repeatable(here):
         raise AskmeshError(f"{name} cannot be replayed here: {here.error.message}")
-    if not here.agrees(result, is_batch=task.item_fuel is not None):
+    is_batch = task.item_fuel is not None
+    if len(result.output) > len(here.output) or not agree(here, result, is_batch=is_batch):
         if here.profile != result.profile:
             raise AskmeshError(f"{name} ran under {result.profile}, and this is {here.profile}")
         raise Invalid(

@@ -95,5 +95,5 @@ class Session:
     def _settlement(self, pay: Pay) -> Settlement:
         return self.cashu if pay == "cashu" else Tab()
 
-    def _on_taken(self, trade: Trade, msat: int) -> None:
-        self.trader.buying.on_taken(trade, msat)
+    def _on_taken(self, trade: Trade, msat: int) -> bool:
+        return self.trader.buying.on_taken(trade, msat)

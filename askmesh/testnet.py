@@ -72,6 +72,10 @@ class Process:
                 self._process.send_signal(how)
             await self._process.wait()
 
+    async def exited(self) -> None:
+        if self._process:
+            await self._process.wait()
+
     async def stop(self) -> None:
         if self._process and self._process.stdin:
             self._process.stdin.close()

@@ -1,6 +1,10 @@
 """`run`, `map`, `agent` and `llm`: the commands that publish an ask."""
 
+import fcntl
+import os
 import sys
+import termios
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +16,7 @@ from askmesh.cli.attending import announce
 from askmesh.cli.batches import run_each
 from askmesh.cli.endings import Saving, see_through
 from askmesh.cli.options import Asking, grouped, parse_bytes
-from askmesh.cli.terminal import command
+from askmesh.cli.terminal import command, say
 from askmesh.client.client import Client
 from askmesh.client.tasks import AgentOptions, LlmOptions, RunOptions
 from askmesh.errors import UsageError
@@ -67,6 +71,13 @@ async def run(
     input: Annotated[Path | None, typer.Option(help="Its standard input; - for ours.")] = None,
 ) -> None:
     """Run a WASM program or a Python script on the mesh."""
+    if args and sys.argv[-len(args) - 1] != "--":
+        raise UsageError(
+            f"unexpected argument {args[0]}",
+            "Give a file with --input or --file, and the program's own arguments after --.",
+        )
+    if input is None:
+        _mention_unread("--input -")
     data = sys.stdin.buffer if input == Path("-") else input or b""
     async with Client() as client:
         handle = await client.submit_run(program, data, **sandboxing.options(asking, args or []))
@@ -107,7 +118,8 @@ class Each:
     def __post_init__(self) -> None:
         if self.inputs and not self.each:
             raise UsageError(
-                f"unexpected argument {self.inputs[0]}", "Put the whole task in quotes."
+                f"unexpected argument {self.inputs[0]}",
+                "Quote the whole task, repeat --file for each file, or use --each.",
             )
 
 
@@ -176,7 +188,7 @@ async def llm(
     model: ModelOption = None,
     schema: SchemaOption = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
-    temperature: float | None = None,
+    temperature: Annotated[float | None, typer.Option(help="From 0 to 2.")] = None,
 ) -> None:
     """Make one model call on the mesh, and stream the answer."""
     options: LlmOptions = {
@@ -198,4 +210,14 @@ async def llm(
 
 
 def _text(argument: str) -> str:
-    return sys.stdin.read(MAX_TEXT_CHARS + 1) if argument == "-" else argument
+    if argument == "-":
+        return sys.stdin.read(MAX_TEXT_CHARS + 1)
+    _mention_unread("- in place of the text")
+    return argument
+
+
+def _mention_unread(remedy: str) -> None:
+    """Whoever pipes data in expects the job to get it."""
+    with suppress(OSError):
+        if not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
+            say(f"Standard input is not read. For that, give {remedy}.")

@@ -1,17 +1,20 @@
 """What `map` and `--each` share: many input files in, and one result for each out."""
 
 import asyncio
+import os
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import typer
 
-from askmesh.cli.endings import Saving, interruption, save_files
+from askmesh.cli.endings import NOTHING_OUT, Saving, interruption, save_files
 from askmesh.cli.options import Asking
 from askmesh.cli.terminal import say, show_json, write_bytes
-from askmesh.errors import UsageError
+from askmesh.client.inputs import walk
+from askmesh.errors import AskmeshError, UsageError
 from askmesh.protocol.results import Result
 
 Start = Callable[[list[Path], Callable[[Result], None]], AsyncGenerator[Result]]
@@ -21,25 +24,59 @@ async def run_each(start: Start, inputs: list[Path], asking: Asking, saving: Sav
     if asking.detach:
         raise UsageError("a batch cannot be detached", "With --key, a rerun picks it up again.")
     files = _expand(inputs)
-    folders = _folders(files) if saving.out else []
-    done = failed = cost_msat = 0
-    task = asyncio.current_task()
+    tally, printed, task = _Tally(len(files)), 0, asyncio.current_task()
     try:
-        with interruption(lambda: task and task.cancel()), _bar(len(files)) as advance:
-            async with aclosing(start(files, advance)) as results:
+        with interruption(lambda: task and task.cancel()), _bar(tally) as on_done:
+            async with aclosing(start(files, on_done)) as results:
                 async for result in results:
-                    _report(files[done], result, as_json=asking.as_json)
+                    _report(files[printed], result, as_json=asking.as_json)
                     if saving.out and result.files:
-                        folder = saving.out / folders[done]
-                        save_files(result.files, folder, force=saving.force, job_id=result.id)
-                    done, failed = done + 1, failed + (result.status != "completed")
-                    cost_msat += result.cost_msat
+                        folder = saving.out / _folder(files[printed])
+                        tally.unsaved += not _save(result, folder, saving)
+                    printed += 1
     finally:
-        say(f"{done - failed:,} of {len(files):,} completed, for {cost_msat:,} msat.")
-        if done - failed < len(files) and asking.key is not None:
-            say("The same command again pays only for what is missing.")
-    if failed:
+        if tally.ended or (task and task.cancelling()):
+            say("\n".join(tally.lines(has_key=asking.key is not None, has_out=bool(saving.out))))
+    if tally.completed < tally.total or tally.unsaved:
         raise typer.Exit(1)
+
+
+@dataclass
+class _Tally:
+    total: int
+    ended: int = 0
+    completed: int = 0
+    reused: int = 0
+    starved: int = 0
+    files: int = 0
+    unsaved: int = 0
+    paid_msat: int = 0
+
+    def add(self, result: Result) -> None:
+        self.ended += 1
+        self.completed += result.status == "completed"
+        self.reused += result.reused
+        self.starved += bool(result.error and result.error.code == "out_of_budget")
+        self.files += len(result.files)
+        self.paid_msat += 0 if result.reused else result.outlay_msat
+
+    def lines(self, *, has_key: bool, has_out: bool) -> Iterator[str]:
+        earlier = f" ({self.reused:,} from an earlier run)" if self.reused else ""
+        more = ", and what the cancelled jobs had burnt" if self.ended < self.total else ""
+        yield f"{self.completed:,} of {self.total:,} completed{earlier}."
+        yield f"This run paid {self.paid_msat:,} msat{more}."
+        if self.files and not has_out:
+            yield f"The jobs wrote {self.files:,} file(s), which --out DIR would save."
+        if has_out and self.completed and not self.files:
+            yield NOTHING_OUT
+        if self.starved:
+            yield f"{self.starved:,} ran out of their share of the budget: raise --budget."
+        if self.ended < self.total or self.starved:
+            yield _KEYED if has_key else _UNKEYED
+
+
+_KEYED = "With the same --key, a rerun pays only for what is missing."
+_UNKEYED = "A rerun pays for every input again. --key NAME lets a batch be picked up."
 
 
 def _report(file: Path, result: Result, *, as_json: bool) -> None:
@@ -54,33 +91,35 @@ def _report(file: Path, result: Result, *, as_json: bool) -> None:
         say(f"{file}: {result.error.code}: {result.error.message}")
 
 
+def _save(result: Result, folder: Path, saving: Saving) -> bool:
+    try:
+        save_files(result.files, folder, force=saving.force, job_id=result.id)
+    except AskmeshError as error:
+        say(f"{error.message}. {error.advice}")
+        return False
+    return True
+
+
 def _expand(inputs: list[Path]) -> list[Path]:
-    """A folder stands for the files in it."""
-    files: list[Path] = []
-    for path in inputs:
-        if not path.exists():
-            raise UsageError(f"cannot read {path}: No such file or directory")
-        inner = path.rglob("*") if path.is_dir() else None
-        files += sorted(one for one in inner if one.is_file()) if inner else [path]
+    """A folder stands for the files in and below it, but for hidden ones such as .env."""
+    if missing := [path for path in inputs if not path.exists()]:
+        raise UsageError(f"cannot read {missing[0]}: No such file or directory")
+    files = [path for _, path in walk(inputs, hidden=False)]
     if not files:
         raise UsageError("there is no input file")
     return files
 
 
-def _folders(files: list[Path]) -> list[str]:
-    """Each input's files go in a folder of its name, numbered if names repeat."""
-    names = [file.name for file in files]
-    return (
-        names
-        if len(set(names)) == len(names)
-        else [f"{n}-{name}" for n, name in enumerate(names, 1)]
-    )
+def _folder(file: Path) -> Path:
+    """An input's files go under its own path, which does not depend on the other inputs."""
+    path = Path(os.path.normpath(file.absolute()))
+    return path.relative_to(Path.cwd() if path.is_relative_to(Path.cwd()) else path.anchor)
 
 
 @contextmanager
-def _bar(total: int) -> Iterator[Callable[[Result], None]]:
+def _bar(tally: _Tally) -> Iterator[Callable[[Result], None]]:
     if not sys.stderr.isatty():
-        yield lambda _: None
+        yield tally.add
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -90,5 +129,10 @@ def _bar(total: int) -> Iterator[Callable[[Result], None]]:
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()
     ) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda _: bar.advance(task)
+        task = bar.add_task("", total=tally.total)
+
+        def on_done(result: Result) -> None:
+            tally.add(result)
+            bar.advance(task)
+
+        yield on_done

@@ -14,7 +14,9 @@ from askmesh.client.inputs import readable
 from askmesh.errors import UsageError
 
 app = typer.Typer(
-    help="Store and fetch plain blobs, which the blob server can read.", no_args_is_help=True
+    name="blob",
+    help="Store and fetch plain blobs, which the blob server can read.",
+    no_args_is_help=True,
 )
 
 

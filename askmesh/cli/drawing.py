@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from askmesh.cli.terminal import one_line
+from askmesh.limits import MAX_DEPTH
 from askmesh.protocol.progress import Branch, RunEvent
 
 Namer = Callable[[str], str]
@@ -54,7 +55,7 @@ def _walk(
 ) -> Iterator[tuple[str, Branch]]:
     yield lead, branch
     children = below.pop(branch.id, [])  # popped, since a peer's word on parents may be circular
-    for child in children:
+    for child in children if len(indent) < 3 * MAX_DEPTH else ():
         fork, stem = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")
         yield from _walk(child, below, indent + fork, indent + stem)
 

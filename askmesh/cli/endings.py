@@ -1,6 +1,8 @@
 """Waits for a job, and hands its result to the user."""
 
 import asyncio
+import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -12,13 +14,16 @@ from typing import Annotated
 import typer
 
 from askmesh.cli.attending import attended
+from askmesh.cli.drawing import tree_lines
 from askmesh.cli.progress import Progress
 from askmesh.cli.terminal import say, show, show_json, write_bytes
 from askmesh.client.client import Client
 from askmesh.client.handle import Handle
-from askmesh.errors import AskmeshError
+from askmesh.errors import AskmeshError, UsageError
+from askmesh.protocol.progress import branches_of
 from askmesh.protocol.results import Result
 
+NOTHING_OUT = "Nothing was written under /out, and files elsewhere do not come back."
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -29,15 +34,22 @@ class Saving:
     ] = None
     force: Annotated[bool, typer.Option("--force", help="Replace files in that folder.")] = False
 
+    def __post_init__(self) -> None:
+        if self.out and self.out.exists() and not self.out.is_dir():
+            raise UsageError(f"--out takes a folder, and {self.out} is a file")
+
 
 async def see_through(
     client: Client, handle: Handle, *, detach: bool, as_json: bool, saving: Saving | None = None
 ) -> None:
     """The rest of a command that has just submitted a job. Ctrl-C cancels it."""
+    if handle.reused:
+        say(f"The key matches job {handle.id[:8]}, so nothing more is paid.")
     with interruption(handle.withdraw):
         if detach and await handle.accepted():
             show_json({"id": handle.id}) if as_json else show(handle.id)
-            say(f"Next: askmesh get {handle.id[:8]}")
+            out = f" --out {shlex.quote(str(saving.out))}" if saving and saving.out else ""
+            say(f"Next: askmesh get {handle.id[:8]}{out}")
             return
         await deliver(client, handle, as_json=as_json, saving=saving or Saving())
 
@@ -50,11 +62,17 @@ async def deliver(
         show_json(result.to_json())
     else:
         _write_output(result, streamed)
+    if result.children and sys.stderr.isatty():
+        say("\n".join(tree_lines(branches_of(result), client.name)))
     say(summary(client, result))
+    if result.status == "unserved" and client.trader.desk.relay.trouble:
+        say("`askmesh doctor` says what to do.")
     if result.files and saving.out:
         save_files(result.files, saving.out, force=saving.force, job_id=result.id)
     elif result.files:
         say(f"It wrote {len(result.files)} file(s): askmesh get {result.id[:8]} --out DIR")
+    elif saving.out and result.status == "completed":
+        say(NOTHING_OUT)
     if result.status != "completed":
         raise typer.Exit(1)
 
@@ -86,7 +104,9 @@ def summary(client: Client, result: Result) -> str:
         line += f" ({result.paid_msat:,} paid)"
     if result.usage:
         line += f", {result.usage.input_tokens:,} tokens in and {result.usage.output_tokens:,} out"
-    return f"{line}: {result.error.code}: {result.error.message}" if result.error else line
+    if result.error and result.status != "cancelled":
+        line += f": {result.error.code}: {result.error.message}"
+    return line
 
 
 @contextmanager
@@ -112,25 +132,32 @@ def interruption(cancel: Callable[[], object]) -> Iterator[None]:
 def save_files(files: Mapping[str, bytes], folder: Path, *, force: bool, job_id: str) -> None:
     """All are checked before any is written."""
     root = folder.resolve()
-    advice = f"The result is kept: askmesh get {job_id[:8]} --out ANOTHER, or add --force."
+    advice = (
+        f"The result is kept: askmesh get {job_id[:8] + job_id[32:]} --out ANOTHER, or add --force."
+    )
     for name, data in files.items():
         path = root / name
         if not path.resolve().is_relative_to(root):
             raise AskmeshError(f"{path} leads out of {folder}, by a link", advice)
         if path.exists() and not force and not (path.is_file() and path.read_bytes() == data):
             raise AskmeshError(f"{path} exists, so nothing was written", advice)
-    for name, data in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(data)
+    try:
+        for name, data in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(data)
+    except OSError as error:
+        raise AskmeshError(f"cannot write to {folder}: {error.strerror}", advice) from None
 
 
 def _write_output(result: Result, streamed: bytes) -> None:
     if result.output.startswith(streamed):
         write_bytes(result.output[len(streamed) :])
     elif result.status == "completed":
-        say("\nThe seller changed during the answer. All of it follows.")
-        write_bytes(b"\n" + result.output)
+        raise AskmeshError(
+            "the seller changed during the answer, so what was printed is not its start",
+            f"askmesh get {result.id[:8]} prints all of it.",
+        )
     last = result.output or streamed
-    if sys.stdout.isatty() and last and not last.endswith(b"\n"):
-        write_bytes(b"\n")
+    if last and not last.endswith(b"\n") and os.path.sameopenfile(1, 2):
+        write_bytes(b"\n", to_stderr=True)  # or the summary would run on from the output
     write_bytes(result.stderr, to_stderr=True)

@@ -1,47 +1,44 @@
 """The `askmesh` command. Every error becomes a line of advice here."""
 
 import asyncio
-import gc
 import os
+import re
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from askmesh.cli import (
-    asks,
-    blobs,
-    dashboard,
-    demo,
-    doctor,
-    gateway,
-    jobs,
-    mcp,
-    mesh,
-    oversight,
-    receipts,
-    serving,
-    wallet,
-)
 from askmesh.cli.logs import start_logging
 from askmesh.cli.terminal import say, show
 from askmesh.errors import AskmeshError, UsageError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-app.add_typer(demo.app)
-app.add_typer(asks.app)
-app.add_typer(jobs.app)
-app.add_typer(receipts.app)
-app.add_typer(oversight.app)
-app.add_typer(mesh.app)
-app.add_typer(serving.app)
-app.add_typer(doctor.app)
-app.add_typer(dashboard.app)
-app.add_typer(mcp.app)
-app.add_typer(gateway.app)
-app.add_typer(blobs.app, name="blob")
-app.add_typer(wallet.app, name="wallet")
+# Each module's commands. Only the one that is called is loaded, which keeps the start quick.
+COMMANDS = {
+    "demo": ("demo",),
+    "asks": ("run", "map", "agent", "llm"),
+    "jobs": ("jobs", "get", "watch", "tree", "cancel"),
+    "receipts": ("receipt", "verify"),
+    "oversight": ("approvals", "approve", "deny", "audit"),
+    "mesh": ("init", "invite", "join", "peers", "key"),
+    "serving": ("node", "hub", "testnet"),
+    "doctor": ("doctor",),
+    "dashboard": ("dashboard",),
+    "mcp": ("mcp",),
+    "gateway": ("gateway",),
+    "blobs": ("blob",),
+    "wallet": ("wallet",),
+}
+
+
+def make_app(called: str | None = None) -> typer.Typer:
+    """With every command, unless the one that is `called` is known."""
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(askmesh)
+    for module in [name for name, commands in COMMANDS.items() if called in commands] or COMMANDS:
+        app.add_typer(import_module(f"askmesh.cli.{module}").app)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -52,7 +49,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def askmesh(
     home: Annotated[
         Path | None,
@@ -80,15 +76,19 @@ def _home_first(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    gc.freeze()  # what is imported lives for good, so collections need not walk it
     start_logging("text", "error")
+    arguments = _home_first(sys.argv[1:])
+    words = arguments[2:] if arguments[:1] == ["--home"] else arguments
     try:
-        app(_home_first(sys.argv[1:]), prog_name="askmesh")
+        make_app(words[0] if words else None)(arguments, prog_name="askmesh")
     except AskmeshError as error:
-        say(f"error: {error.message}\n{error.advice}".rstrip())
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        _fail(f"{error.message}\n{error.advice}", 2 if isinstance(error, UsageError) else 1)
     except OSError as error:
-        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        sys.exit(1)
+        _fail(f"{error.filename or 'cannot read or write'}: {error.strerror or error}", 1)
     except asyncio.CancelledError:
         sys.exit(1)
+
+
+def _fail(message: str, status: int) -> None:
+    say("error: " + re.sub(r"nsec1\w+", "nsec1…", message.rstrip()))  # pasted in the wrong place
+    sys.exit(status)

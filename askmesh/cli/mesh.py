@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +19,7 @@ from askmesh.client.inputs import readable
 from askmesh.errors import Unavailable, UsageError
 from askmesh.home import Home, read_secret
 from askmesh.limits import DAY_S
-from askmesh.protocol.nip19 import encode_key
+from askmesh.protocol.nip19 import decode_key, encode_key
 from askmesh.protocol.offers import Offer
 from askmesh.settings.mesh import http_url, listen_address, relay_url
 
@@ -27,6 +28,8 @@ peers_app = typer.Typer()
 key_app = typer.Typer(help="Show, export or import this home's identity.", no_args_is_help=True)
 app.add_typer(peers_app, name="peers")
 app.add_typer(key_app, name="key")
+
+_MISSED_S = 100  # an offer is renewed every 30 s, and clocks differ
 
 NameOption = Annotated[
     str | None, typer.Option(help="This member's name.", show_default="the host's")
@@ -79,6 +82,8 @@ async def invite(
 ) -> None:
     """Print a ticket with which one machine can join."""
     async with Client() as client:
+        if client.trader.desk.members.is_provisional:
+            await client.connected()
         ticket = membership.invite(
             client.trader.desk.members, client.session.settings.mesh, expires
         )
@@ -109,7 +114,8 @@ async def peers(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand:
         return
     async with Client() as client:
-        offers = {key: listing.offer for key, listing in (await client.nodes()).items()}
+        nodes = await client.nodes()
+        offers = {key: listing.offer for key, listing in nodes.items()}
         members, directory = client.trader.desk.members, client.trader.sellers.directory
         blocked = {
             key: record.blocked for key, record in directory.records.items() if record.blocked
@@ -131,6 +137,8 @@ async def peers(context: typer.Context, as_json: AsJson = False) -> None:
             )
             return
         notes = {key: f"blocked: {reason}" for key, reason in blocked.items()}
+        ages = {key: int(time.time()) - listing.created_at for key, listing in nodes.items()}
+        notes |= {key: f"last heard {age} s ago" for key, age in ages.items() if age > _MISSED_S}
         rows = (
             (client.name(key), key[:12], notes.get(key) or _offered(offers.get(key)))
             for key in keys
@@ -190,6 +198,8 @@ def import_key(
     ] = None,
 ) -> None:
     """Give a new home an identity that exists."""
+    if file and decode_key(str(file), "nsec"):
+        raise UsageError("give the key on standard input, where no history or process list has it")
     if file and file != Path("-"):
         with readable():
             text = file.read_text("utf-8-sig", "replace")

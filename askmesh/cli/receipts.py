@@ -60,8 +60,10 @@ async def verify(
     else:
         show("\n".join(tree_lines(branches_of(contents.result), lambda key: key[:8])))
         show(verdict(contents))
-        if rerun:
+        if replayed:
             show(f"Replayed {len(replayed)} WASM job(s): the same output on the same fuel.")
+        elif rerun:
+            show("It has no WASM job whose ending can be repeated, so nothing was replayed.")
 
 
 def verdict(contents: Contents) -> str:

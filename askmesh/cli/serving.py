@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -20,6 +21,9 @@ from askmesh.home import Home
 from askmesh.settings.mesh import listen_address
 
 log = logging.getLogger(__name__)
+
+if TYPE_CHECKING:
+    from askmesh.testnet import Process
 
 app = typer.Typer()
 
@@ -142,12 +146,19 @@ async def testnet(
             say(f"{nodes} node(s) are taking work on {net.relay}. Ctrl-C stops them.")
             say(f"Dashboard: {entrance.url}")
             say("Next, in another terminal: askmesh run PROGRAM")
+            for node in net.nodes:
+                stack.callback(asyncio.create_task(_mourn(node)).cancel)
             try:
                 await unless(stop.asked, _show_on_demand(home, entrance))
             except AskmeshError as error:
                 entrance.close()
                 say(f"The dashboard cannot start: {error.message}")
                 await stop.asked.wait()
+
+
+async def _mourn(node: "Process") -> None:
+    await node.exited()
+    say(f"{node.name} has exited. To restart it: askmesh --home {shlex.quote(str(node.home))} node")
 
 
 async def _show_on_demand(home: Home, entrance: Entrance) -> None:

@@ -1,6 +1,7 @@
 """What every command shares: how it is run, and how it writes."""
 
 import functools
+import gc
 import json
 import re
 import sys
@@ -23,6 +24,8 @@ def command(function: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, Non
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        gc.freeze()  # what has been imported lives for good, so collections need not walk it
+        gc.enable()
         uvloop.run(function(*args, **kwargs))
 
     return run

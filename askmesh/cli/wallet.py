@@ -21,7 +21,9 @@ from askmesh.trading import ledger
 if TYPE_CHECKING:
     from askmesh.planes.settlement.wallet import Balance, Wallet
 
-app = typer.Typer(help="Ecash, and the tabs with other members.", no_args_is_help=True)
+app = typer.Typer(
+    name="wallet", help="Ecash, and the tabs with other members.", no_args_is_help=True
+)
 
 _FEE_SHARE = 0.02
 _LEAST_FEE_SAT = 10

@@ -47,7 +47,7 @@ class Allowance:
             handle = await submit(budget_msat)
             cost_msat = budget_msat
             result = await handle.result(on_event)
-            cost_msat = result.cost_msat if result.paid_msat is None else result.paid_msat
+            cost_msat = result.outlay_msat
             return result
         except asyncio.CancelledError:
             cost_msat = budget_msat

@@ -2,8 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -53,6 +53,7 @@ class Client:
     def __init__(self, home: Path | str | None = None) -> None:
         self.home = Home(home)
         self._stack = AsyncExitStack()
+        self._conversations: dict[str, asyncio.Lock] = {}
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -155,6 +156,8 @@ class Client:
         terms: Terms,
         on_done: OnDone,
     ) -> AsyncGenerator[Result]:
+        if isinstance(inputs, str | bytes | Path):
+            raise UsageError("the inputs are a list, or another iterable, with one for each job")
         await self.connected()
         with callers_fault():
             spread = Spread(self.trader, await lots(), terms, on_done)
@@ -174,9 +177,22 @@ class Client:
 
     async def submit_agent(self, task: str, **options: Unpack[AgentOptions]) -> Handle:
         check_options(options, AgentOptions)
-        with callers_fault():
-            draft = await agent_draft(self.trader.buying, task, options)
-        return await submit(self.trader, draft, options)
+        async with self._turn_in(options.get("conversation")):
+            with callers_fault():
+                draft = await agent_draft(self.trader.buying, task, options)
+            return await submit(self.trader, draft, options)
+
+    @asynccontextmanager
+    async def _turn_in(self, conversation: str | None) -> AsyncIterator[None]:
+        """A conversation's jobs take turns, or each would miss what the one before had said."""
+        if not conversation:
+            yield
+            return
+        buying = self.trader.buying
+        async with self._conversations.setdefault(conversation, asyncio.Lock()):
+            while earlier := buying.purchases.open_in(conversation):
+                await Handle(buying, earlier[0]).result()
+            yield
 
     async def submit_llm(
         self, prompt: str | Sequence[Turn], **options: Unpack[LlmOptions]

@@ -26,10 +26,13 @@ class Handle:
         job_id: str,
         model: type[BaseModel] | None = None,
         item: int | None = None,
+        reused: bool = False,
     ) -> None:
         """With an `item`, the result is that of one input of a batch."""
         self.id = job_id
         self._item = item
+        self.reused = reused
+        """Whether the job was bought by an earlier call with the same key."""
         self._buying = buying
         self._model = model
 
@@ -42,12 +45,7 @@ class Handle:
             if self._item >= len(items):
                 raise UsageError(f"job {self.id[:8]} has no item {self._item}")
             return items[self._item]
-        has_answered = result.status == "completed" and not (
-            result.reply and result.reply.turn.calls
-        )
-        return (
-            self._parsed(result) if has_answered and purchase.order.schema is not None else result
-        )
+        return result if purchase.order.binding_schema(result) is None else self._parsed(result)
 
     async def watch(self) -> AsyncGenerator[RunEvent]:
         """All of the job's events, from the first to `ended`."""

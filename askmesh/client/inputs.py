@@ -114,13 +114,15 @@ def named(files: Files) -> Iterable[tuple[str, Content]]:
     """Each file, with its path under /in."""
     if isinstance(files, Mapping):
         return files.items()
-    return _walk([files] if isinstance(files, str | Path) else files)
+    return walk([files] if isinstance(files, str | Path) else files)
 
 
 def _write_pack(spool: IO[bytes], files: Files) -> None:
     names: set[str] = set()
     with readable():
         for name, data in named(files):
+            if name.encode(errors="replace").decode() != name:
+                raise UsageError(f"the name {name!r} is not UTF-8", "Rename the file.")
             check_path(name)
             if name in names:
                 raise UsageError(
@@ -147,13 +149,16 @@ def _write_entry(spool: IO[bytes], name: str, data: bytes | Path) -> None:
         raise UsageError(f"{data!s} changed while it was read, or is not a plain file")
 
 
-def _walk(paths: Iterable[Path | str]) -> Iterator[tuple[str, Path]]:
+def walk(paths: Iterable[Path | str], *, hidden: bool = True) -> Iterator[tuple[str, Path]]:
+    """Each file that is named or lies in a named folder. No link leads out of a folder."""
     for path in map(Path, paths):
         if not path.is_dir():
             yield path.name, path
             continue
         root = path.resolve()
         for inner in sorted(root.rglob("*")):
+            if not hidden and any(part[0] == "." for part in inner.relative_to(root).parts):
+                continue
             if inner.is_symlink() and not (
                 inner.is_file() and inner.resolve().is_relative_to(root)
             ):
@@ -161,7 +166,7 @@ def _walk(paths: Iterable[Path | str]) -> Iterator[tuple[str, Path]]:
                     f"{inner} is a link, but not to a file in {path}", "Name it itself."
                 )
             if inner.is_file():
-                yield inner.relative_to(root.parent).as_posix(), inner
+                yield inner.relative_to(root.parent).as_posix(), path / inner.relative_to(root)
 
 
 def _check_size(size: int, what: str) -> None:

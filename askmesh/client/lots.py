@@ -1,6 +1,5 @@
 """How the inputs of a `map` become jobs: WASM inputs in batches, and others one by one."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import LlmTask, Turn
 from askmesh.protocol.packs import pack
 from askmesh.protocol.results import Result
+from askmesh.protocol.wire import sha256
 
 BATCH_ITEMS = 1000
 BATCH_BYTES = 4 * MIB
@@ -38,7 +38,14 @@ class Entry:
     position: int | None = None
     """Its place in its batch."""
     extra_msat: int = 0
-    """What a batch burnt on it before giving it up."""
+    """What earlier tries burnt on it."""
+    given_msat: int = 0
+    least_msat: int = 0
+    """The share of the budget that it last had, and the least that it is to get next."""
+
+    @property
+    def sha256(self) -> str:
+        return self.data.sha256 if isinstance(self.data, Body) else sha256(self.data)
 
 
 class Lots(ABC):
@@ -47,12 +54,11 @@ class Lots(ABC):
         self.order = order
         self.executor = order.job.executor
         self.value_type = template.value_type
-        self.is_leaf = template.depth == 0
+        self.is_leaf = order.job.is_leaf
         self._blobs = blobs
         self._template = template
-        self._size = 1
-        terms = (order.job.max_depth, order.job.verify, order.job.public, order.job.to)
-        self._identity = hashlib.sha256(repr(terms).encode() + template.task.encode()).digest()
+        self._pays_per_lot = order.job.pay == "cashu"  # a mint charges for each, and limits them
+        self._size = BATCH_ITEMS if self._pays_per_lot else 1
 
     @abstractmethod
     async def entry(self, index: int, content: Content) -> Entry: ...
@@ -71,10 +77,8 @@ class Lots(ABC):
     def fuel(self, count: int) -> int:
         return self.order.job.fuel_max if count == 1 else BATCH_FUEL
 
-    def key_of(self, key: str, entry: Entry) -> bytes:
-        data = entry.data.sha256.encode() if isinstance(entry.data, Body) else entry.data
-        prefix = repr((key, isinstance(entry.data, Body))).encode()
-        return hashlib.sha256(self._identity + prefix + data).digest()[:20]
+    def identity(self, key: str) -> bytes:
+        return self._template.identity(key, self.order.job)
 
     def is_enough(self, queue: deque[Entry]) -> bool:
         """Whether more inputs would not make the next lot any larger."""
@@ -122,7 +126,7 @@ class WasmLots(Lots):
         """Size the next batch to be done in about a second, on half its fuel."""
         count = len(results)
         by_fuel = count * BATCH_FUEL // (2 * sum(result.fuel_used for result in results) + 1)
-        by_time = int(count * _BATCH_S / max(took_s, 0.001))
+        by_time = BATCH_ITEMS if self._pays_per_lot else int(count * _BATCH_S / max(took_s, 0.001))
         by_bytes = count * BATCH_BYTES // (sum(len(result.output) for result in results) + 1)
         by_input = BATCH_BYTES // self._largest
         if count:

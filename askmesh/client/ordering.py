@@ -12,9 +12,7 @@ from askmesh.errors import StorageError, UsageError
 from askmesh.limits import MAX_DOCUMENT_BYTES, MIB
 from askmesh.market.orders import Order, order_for
 from askmesh.market.purchase import Purchase
-from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.reports import Failure
-from askmesh.protocol.wire import sha256
 from askmesh.trading.trader import Trader
 
 _ROSTER_WAIT_S = 5.0
@@ -28,7 +26,7 @@ async def submit(trader: Trader, draft: Draft, terms: Terms, job_id: str | None 
     if (key := terms.get("key")) is not None:
         job_id, earlier = _keyed(trader, key, draft, order)
         if earlier:
-            return Handle(buying, job_id, draft.value_type)
+            return Handle(buying, job_id, draft.value_type, reused=True)
     if job_id:
         order = replace(order, job=order.job.model_copy(update={"id": job_id}))
     handle = Handle(buying, order.job.id, draft.value_type)
@@ -57,7 +55,7 @@ async def make_order(trader: Trader, draft: Draft, terms: Terms) -> Order:
     body = await trader.desk.blobs.put(text)
     with callers_fault():
         job = new_job(draft.task, body, terms, to, draft.depth)
-    order = order_for(job, draft.task, draft.label)
+    order = order_for(job, draft.task, draft.label.encode(errors="replace").decode())
     return replace(order, conversation=draft.conversation) if draft.conversation else order
 
 
@@ -74,11 +72,7 @@ async def _seller(trader: Trader, who: str) -> str:
 
 def _keyed(trader: Trader, key: str, draft: Draft, order: Order) -> tuple[str, Purchase | None]:
     """The id for a key and a job, and the purchase that already answers them, if there is one."""
-    task, job = draft.task, order.job
-    if isinstance(task, AgentTask):  # the first run has since become part of the conversation
-        task = task.model_copy(update={"conversation": None})
-    what = (key, draft.conversation, job.max_depth, job.verify, job.public, job.to)
-    identity = sha256(repr(what).encode() + task.encode())
+    job, identity = order.job, draft.identity(key, order.job).hex()
     for attempt in itertools.count():
         job_id = trader.desk.keys.derive("key", f"{identity}:{attempt}")[:16].hex()
         earlier = trader.buying.find(job_id)
@@ -91,7 +85,7 @@ def _keyed(trader: Trader, key: str, draft: Draft, order: Order) -> tuple[str, P
     return job_id, earlier
 
 
-def is_worth_retrying(error: Failure | None, *, more_fuel: bool, more_budget: bool = True) -> bool:
+def is_worth_retrying(error: Failure | None, *, more_fuel: bool, more_budget: bool) -> bool:
     return error is not None and (
         error.code in _WORTH_RETRYING
         or (error.code == "out_of_budget" and more_budget)

@@ -1,6 +1,7 @@
 """Spreads many inputs over the mesh under one budget, and gives their results in order."""
 
 import asyncio
+import hashlib
 import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
@@ -23,6 +24,7 @@ from askmesh.protocol.results import Result
 from askmesh.trading.trader import Trader
 
 MAX_IN_FLIGHT = 256
+_FEW_STEPS_MSAT = 5000  # on less, two model jobs would both fail where one could complete
 _UNREAD_RESULTS = 4096  # no more is bought while the caller leaves this many unread
 _HELD_BYTES = 64 * MIB  # past this, results that wait behind a straggler are read again later
 
@@ -44,6 +46,7 @@ class Spread:
         self._lots = lots
         self._terms = terms
         self._on_done = on_done
+        self._identity = None if (key := terms.get("key")) is None else lots.identity(key)
         self._allowance = Allowance(budget_of(terms))
         self._dearest_msat: int | None = None
         self._queue: deque[Entry] = deque()
@@ -51,6 +54,7 @@ class Spread:
         self._done: dict[int, Result | _Place] = {}
         self._held_bytes = 0
         self._next = 0
+        self._is_read = False
         self._last_read: tuple[str, list[Result]] = ("", [])
         self._changed = asyncio.Event()
 
@@ -81,7 +85,7 @@ class Spread:
                 break
             while fresh and not self._lots.is_enough(self._queue):
                 if (numbered := next(fresh, None)) is None:
-                    fresh = None
+                    fresh, self._is_read = None, True
                 else:
                     await self._admit(*numbered)
             if not self._queue:
@@ -97,8 +101,8 @@ class Spread:
         except UsageError as error:
             self._fail(Entry(index, b""), "failed", Failure(code="input", message=error.message))
             return
-        if (key := self._terms.get("key")) is not None:
-            entry.key = self._lots.key_of(key, entry)
+        if self._identity:
+            entry.key = hashlib.sha256(self._identity + entry.sha256.encode()).digest()[:20]
             query = "SELECT job, position FROM items WHERE key = ?"
             row = self._trader.desk.store.db.execute(query, (entry.key,)).fetchone()
             entry.earlier, entry.position = row or (None, None)
@@ -115,8 +119,13 @@ class Spread:
             for entry in lot:
                 self._fail(entry, "unserved", Failure(code="out_of_budget", message=error.message))
             return
+        if len(lot) == 1 and self._is_worth_more(lot[0], result):
+            lot[0].extra_msat += result.cost_msat
+            lot[0].alone = True
+            self._queue.appendleft(lot[0])
+            return
         if result.status == "completed":
-            self._dearest_msat = max(self._dearest_msat or 0, result.cost_msat)
+            self._dearest_msat = max(self._dearest_msat or 0, result.paid_msat or result.cost_msat)
         results = [result] if len(lot) == 1 else _items(result)[: len(lot)]
         self._lots.learn(results, self._trader.desk.clock.now() - began_at)
         for entry, item in zip(lot, results, strict=False):
@@ -124,6 +133,15 @@ class Spread:
         if rest := lot[len(results) :]:
             rest[0].extra_msat += 0 if results else result.cost_msat
             self._retry(rest, result)
+
+    def _is_worth_more(self, entry: Entry, result: Result) -> bool:
+        """An input that outgrew its share gets a larger one, though never all that others need."""
+        if result.error is None or result.error.code != "out_of_budget":
+            return False
+        is_last = self._is_read and not self._queue and len(self._running) == 1
+        left_msat = self._allowance.left_msat
+        entry.least_msat = left_msat if is_last else min(4 * entry.given_msat, left_msat // 2)
+        return entry.least_msat >= 2 * entry.given_msat
 
     def _retry(self, rest: list[Entry], batch: Result) -> None:
         """The item at which a batch stopped goes on alone, so that it holds up no other."""
@@ -139,6 +157,7 @@ class Spread:
         job_id, store = secrets.token_hex(16), self._trader.desk.store
         for position, entry in enumerate(lot):
             entry.position = position if len(lot) > 1 else None
+            entry.given_msat = budget_msat
         if lot[0].key:  # saved first, so that a rerun finds even a job that was still running
             rows = [(entry.key, job_id, entry.position) for entry in lot]
             store.stage(lambda: store.db.executemany("REPLACE INTO items VALUES (?, ?, ?)", rows))
@@ -148,14 +167,21 @@ class Spread:
     async def _reuse(self, lot: list[Entry], job_id: str) -> None:
         purchase = self._trader.buying.find(job_id)
         results = await self._read(job_id, is_batch=lot[0].position is not None) if purchase else []
+        had_msat = purchase.order.job.budget_msat if purchase else 0
         missing = []
         for entry in lot:
             found = results[entry.position or 0 :][:1]
             fuel = self._terms.get("fuel") or DEFAULT_FUEL[self._lots.executor]
-            if found and not is_worth_retrying(found[0].error, more_fuel=fuel > found[0].fuel_used):
-                self._finish(entry, found[0], job_id)
+            if found and not is_worth_retrying(
+                found[0].error,
+                more_fuel=fuel > found[0].fuel_used,
+                more_budget=self._allowance.total_msat >= 2 * had_msat,
+            ):
+                self._finish(entry, replace(found[0], reused=True), job_id)
             else:
                 entry.earlier = None
+                if found and found[0].error and found[0].error.code == "out_of_budget":
+                    entry.least_msat = 2 * had_msat
                 missing.append(entry)
         self._queue.extendleft(reversed(missing))
 
@@ -204,7 +230,8 @@ class Spread:
             share = total if is_only else total // 2
         else:
             share = max(4 * self._dearest_msat, total // (2 * self._slots()))
-        return max(1, min(share, self._most_msat(len(lot))))
+        floor = 1 if self._lots.executor == "wasm" else _FEW_STEPS_MSAT
+        return max(1, min(max(share, floor, lot[0].least_msat), self._most_msat(len(lot))))
 
     def _most_msat(self, count: int) -> int:
         """What a lot can cost at all. Children, and a mint's fees, have no such bound."""

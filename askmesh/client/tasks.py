@@ -1,6 +1,7 @@
 """Each kind of task, built from a caller's arguments."""
 
 import base64
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +25,9 @@ from askmesh.errors import Invalid, UsageError
 from askmesh.limits import DEFAULT_MEMORY_BYTES, DEFAULT_STEPS
 from askmesh.ports import Blobs
 from askmesh.protocol.agent import AgentTask, Goal, OnFlag, Plan
+from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import LlmTask, ToolSpec, Turn
-from askmesh.protocol.jobs import Task
+from askmesh.protocol.jobs import Job, Task
 from askmesh.protocol.wasm import WasmTask
 from askmesh.protocol.wire import Wire
 from askmesh.trading.buying import Buying
@@ -75,6 +77,20 @@ class Draft:
     schema: Schema | None = None
     conversation: str | None = None
 
+    def identity(self, key: str, job: Job) -> bytes:
+        """What makes two calls the same job. Where its bodies are stored does not count.
+
+        Nor does a conversation's history, of which the first run has since become a part.
+        """
+        fields = self.task.model_dump(mode="json", exclude={"conversation"})
+        fields |= {
+            name: part.sha256
+            for name, part in self.task
+            if name in fields and isinstance(part, Body)
+        }
+        terms = (key, self.conversation, job.max_depth, job.verify, job.public, job.to)
+        return hashlib.sha256(to_json([terms, fields])).digest()
+
     @property
     def value_type(self) -> type[BaseModel] | None:
         return self.schema if isinstance(self.schema, type) else None
@@ -82,6 +98,8 @@ class Draft:
 
 async def wasm_task(blobs: Blobs, program: Program, options: RunOptions) -> tuple[WasmTask, str]:
     """The task without its input, and the program's name."""
+    if isinstance(options.get("args"), str):
+        raise UsageError("args is a list of strings")
     body, runtime, name = await put_program(blobs, program)
     task = WasmTask(
         program=body,

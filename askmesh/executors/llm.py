@@ -3,7 +3,7 @@
 from typing import Literal
 
 from askmesh.errors import Invalid, JobFailed
-from askmesh.executors.models.base import Request
+from askmesh.executors.models.base import Request, step_fuel
 from askmesh.executors.models.registry import Models
 from askmesh.limits import STEP_FUEL
 from askmesh.ports import JobContext
@@ -37,9 +37,9 @@ class LlmExecutor:
             for event in text_events(kind, text):
                 context.emit(event)
 
-        context.meter.charge(STEP_FUEL)
         try:
-            reply = await model.complete(request, context.meter, on_text)
+            with step_fuel(context.meter, STEP_FUEL):
+                reply = await model.complete(request, context.meter, on_text)
         finally:
             outcome.output = "".join(streamed).encode()
         outcome.usage = reply.usage

@@ -74,5 +74,7 @@ class Budget:
 
     def _exhausted(self) -> JobFailed:
         if self._affordable < self._fuel_max:
-            return JobFailed("out_of_budget", f"the budget of {self._budget_msat:,} msat is spent")
+            return JobFailed(
+                "out_of_budget", f"the budget of {self._budget_msat:,} msat covers no more"
+            )
         return JobFailed("out_of_fuel", f"the job's {self._fuel_max:,} fuel is burnt")

@@ -50,6 +50,7 @@ OVERTIME_S = 60.0
 """How long past the deadline a live seller may take to hand in its receipt."""
 MAX_EVENTS = 20_000
 _WORRY_S = 5.0
+_RESUMED = "following the job again; if it has ended meanwhile, only its result tells the rest"
 
 
 def new_purchase(order: Order, now: float) -> Purchase:
@@ -98,6 +99,8 @@ def _advance(turn: Turn) -> None:
     purchase = turn.purchase
     if purchase.ending or purchase.delivery or purchase.is_checking:
         return
+    if purchase.award and purchase.award.seller in turn.view.directory.roster().removed:
+        _drop_removed(turn, purchase.award)
     if purchase.cancelled_at is not None:
         award = purchase.award
         is_running = award is not None and award.payment is not None
@@ -110,6 +113,13 @@ def _advance(turn: Turn) -> None:
         seeking.seek(turn)
     if purchase.ending is None and purchase.award and purchase.award.payment is not None:
         _mind(turn, purchase.award)
+
+
+def _drop_removed(turn: Turn, award: Award) -> None:
+    """A former member may keep only what any stranger could have been given."""
+    if not turn.job.open:
+        turn.abandon_award()
+        turn.refuse(award.seller, "was removed from the mesh")
 
 
 def _has_lapsed(turn: Turn, award: Award) -> bool:
@@ -169,6 +179,13 @@ def _on_return(turn: Turn, *, restarted: bool) -> None:
         turn.recall(award)
     if not restarted:
         return
+    if (
+        award
+        and award.run is not None
+        and turn.job.executor != "wasm"
+        and purchase.events < MAX_EVENTS
+    ):
+        turn.tell(RunEvent(type="note", text=_RESUMED))
     if purchase.is_checking:
         turn.effects.append(CrossCheck())
     elif award and purchase.delivery:
@@ -250,9 +267,10 @@ def _on_delivery(turn: Turn, award: Award, delivery: Delivery) -> None:
 def _on_examined(turn: Turn, award: Award, outcome: Examined | Rejected) -> None:
     purchase = turn.purchase
     if isinstance(outcome, Rejected):
+        if award.payment:
+            reason = f"it was given ecash, but {outcome.error.message}"
+            turn.effects.append(Block(award.seller, reason, outcome.evidence))
         if outcome.paid_msat:
-            reason = f"it took {outcome.paid_msat} msat, but {outcome.error.message}"
-            turn.effects.append(Block(award.seller, reason, purchase.delivery))
             turn.close_award(outcome.paid_msat)
         turn.abandon_award()
         purchase.fallback = Ending("failed", outcome.error, award.seller)

@@ -7,6 +7,7 @@ from askmesh.protocol.chat import JsonObject
 from askmesh.protocol.jobs import Job, Task
 from askmesh.protocol.receipts import Proof
 from askmesh.protocol.reports import Failure, Status
+from askmesh.protocol.results import Result
 from askmesh.protocol.wasm import WasmTask
 
 _LABEL_CHARS = 120
@@ -37,6 +38,13 @@ class Order:
     """Whether this is one run of a verified job, to be paid only after a ruling."""
     avoid: tuple[str, ...] = ()
     is_batch: bool = False
+    offers_tools: bool = False
+    """Whether a model may reply with calls of the buyer's tools, in place of an answer."""
+
+    def binding_schema(self, result: Result) -> JsonObject | None:
+        """The schema that this result must meet, if any."""
+        is_calling = self.offers_tools and result.reply and result.reply.turn.calls
+        return self.schema if result.status == "completed" and not is_calling else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,4 +74,12 @@ def order_for(job: Job, task: Task, label: str = "", part_of: str | None = None)
         label, is_batch = label or task.program.sha256[:12], task.item_fuel is not None
         return Order(job, needs_of(task), label, part_of=part_of, is_batch=is_batch)
     text = label or (task.task if isinstance(task, AgentTask) else task.turns[-1].content)
-    return Order(job, needs_of(task), text[:_LABEL_CHARS], task.output_schema, part_of=part_of)
+    offers_tools = not isinstance(task, AgentTask) and bool(task.tools)
+    return Order(
+        job,
+        needs_of(task),
+        text[:_LABEL_CHARS],
+        task.output_schema,
+        part_of=part_of,
+        offers_tools=offers_tools,
+    )

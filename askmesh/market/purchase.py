@@ -157,6 +157,7 @@ class Examined:
 class Rejected:
     error: Failure
     paid_msat: int
+    evidence: Proof
 
 
 @dataclass(frozen=True, slots=True)

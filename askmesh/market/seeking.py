@@ -165,8 +165,7 @@ def _stake(turn: Turn, seller: Candidate) -> tuple[int, int]:
     job, limit = turn.job, turn.unspent_msat
     if job.pay == "cashu":
         limit = min(limit, turn.view.directory.exposure_msat(seller.seller))
-    is_leaf = job.executor != "agent" or job.depth == job.max_depth
-    return min(limit, cost_msat(job.fuel_max, seller.rate)) if is_leaf else limit, limit
+    return min(limit, cost_msat(job.fuel_max, seller.rate)) if job.is_leaf else limit, limit
 
 
 def _is_trusted(turn: Turn, seller: Candidate) -> bool:

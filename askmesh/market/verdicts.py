@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
+from askmesh.protocol.comparing import agree, depends_on_machine, is_repeatable
 from askmesh.protocol.results import Result
 
 
@@ -11,25 +12,29 @@ from askmesh.protocol.results import Result
 class Finding:
     stands: Result | None
     """The run whose result is confirmed, if one is."""
+    outvoted: tuple[Result, ...] = ()
+    """They are not paid."""
     liars: tuple[Result, ...] = ()
+    """Those of them that claim the same sandbox, and so have no excuse."""
 
 
 def judge(runs: Sequence[Result], local: Result | None, *, is_batch: bool) -> Finding:
     """A run stands if the buyer's own run agrees with it, or else another seller's does."""
-    telling = [run for run in runs if run.is_repeatable]
-    if local and local.is_repeatable:
-        witnesses = [local, *(run for run in telling if run.agrees(local, is_batch=is_batch))]
-        confirmed = witnesses[1:]
-    else:
-        pairs = (pair for pair in combinations(telling, 2) if pair[0].seller != pair[1].seller)
-        agreeing = (pair for pair in pairs if pair[0].agrees(pair[1], is_batch=is_batch))
-        witnesses = confirmed = list(next(agreeing, ()))
-    if not witnesses:
+    telling = [run for run in runs if is_repeatable(run)]
+    pairs = (pair for pair in combinations(telling, 2) if pair[0].seller != pair[1].seller)
+    seconded = (one for one, other in pairs if agree(one, other, is_batch=is_batch))
+    truth = local if local and is_repeatable(local) else next(seconded, None)
+    if truth is None:
         return Finding(None)
-    truth = witnesses[0]
-    liars = tuple(
-        run
-        for run in telling
-        if run.profile == truth.profile and not run.agrees(truth, is_batch=is_batch)
+    confirmed = [run for run in telling if agree(run, truth, is_batch=is_batch)]
+    outvoted = tuple(run for run in telling if run not in confirmed)
+    sure = [run for run in (truth, *outvoted) if not depends_on_machine(run, is_batch=is_batch)]
+    return Finding(
+        min(confirmed, key=lambda run: len(run.output), default=None),
+        outvoted,
+        tuple(
+            run
+            for run in outvoted
+            if run.profile == truth.profile and run in sure and truth in sure
+        ),
     )
-    return Finding(min(confirmed, key=lambda run: len(run.output), default=None), liars)

@@ -83,7 +83,7 @@ class Node:
         self._offering.change(self._offer())
 
     async def _follow_settings(self) -> None:
-        """A revoked permission or a lowered cap bites at once. The rest waits for a restart."""
+        """A revoked permission, a new rule or a lower cap bites at once."""
         seen = None
         while True:
             with suppress(OSError):
@@ -101,8 +101,10 @@ class Node:
             log.error("kept the old settings: %s", error)
             return
         self.selling.shop.settings = settings
+        self._agent.oversight = settings.oversight
+        self.trader.approvals.reload(settings.oversight)
         self._revise_offer()
-        log.info("read the settings again")
+        log.info("applied [agent], [oversight] and the caps; any other change needs a restart")
 
 
 @asynccontextmanager

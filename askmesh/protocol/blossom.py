@@ -18,13 +18,13 @@ SHA256 = re.compile(r"[0-9a-f]{64}")
 Verb = Literal["get", "upload", "list", "delete"]
 
 
-def authorization(keys: Keys, verb: Verb, sha256: str, now: int) -> str:
-    """The header for one action on one blob, dated back for a server whose clock is slow.
+def authorization(keys: Keys, verb: Verb, sha256: str, host: str, now: int) -> str:
+    """The header for one action on one blob at one host, dated back in case its clock is slow.
 
     It reads as both base64 and base64url. Spaces fill it out so that it needs no padding, and the
     two alphabets differ only for text with `>`, `?`, `~` or characters beyond those.
     """
-    tags = [["t", verb], ["x", sha256], ["expiration", str(now + TOKEN_LIFE_S)]]
+    tags = [["t", verb], ["x", sha256], ["server", host], ["expiration", str(now + TOKEN_LIFE_S)]]
     token = sign(keys, KIND, tags, f"{verb.capitalize()} blob", now - CLOCK_SKEW_S - 1).encode()
     return "Nostr " + base64.b64encode(token + b" " * (-len(token) % 3)).decode()
 

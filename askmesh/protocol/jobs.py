@@ -47,6 +47,10 @@ class Job(Wire):
     public: bool = False
     verify: VerifyMode = "none"
 
+    @property
+    def is_leaf(self) -> bool:
+        return self.executor != "agent" or self.depth >= self.max_depth
+
 
 def cost_msat(fuel: int, rate: int) -> int:
     return -(-fuel * rate // 10**9)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 from askmesh.errors import Invalid
-from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_TREE_JOBS
+from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_OUTPUT_BYTES, MAX_TREE_JOBS
 from askmesh.protocol.asks import Ask, job_of, read_ask
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.events import Kind
@@ -138,7 +138,8 @@ def _deal_rules(deal: Deal) -> Rules:
     yield receipt.rate <= ask.bid, "the rate is above the bid"
     yield receipt.fuel_used <= job.fuel_max, "more fuel was billed than the job allows"
     yield receipt.cost_msat <= job.budget_msat, "the cost is over the budget"
-    yield job.pay == "cashu" or receipt.fees_msat == 0, "a tab has no fees"
+    has_fees = job.pay == "cashu" and not job.is_leaf
+    yield has_fees or receipt.fees_msat == 0, "a job that buys no child in ecash has no fees"
 
 
 def matches(ask: Ask, job: Job) -> bool:
@@ -162,6 +163,12 @@ def _child_rules(child: Deal, parent: Deal) -> Rules:
 
 def _report_rules(deal: Deal, report: Report, children: list[Deal]) -> Rules:
     receipt = deal.receipt
+    sizes = (
+        (report.output, MAX_OUTPUT_BYTES),
+        (report.files, 2 * MAX_OUTPUT_BYTES),  # with their names
+        (report.conversation, MAX_DOCUMENT_BYTES),
+    )
+    yield all(not body or body.size <= most for body, most in sizes), "the result is too large"
     yield report.output.sha256 == receipt.output_sha256, "the output does not match its hash"
     children_msat = receipt.fees_msat + sum(child.receipt.cost_msat for child in children)
     due = bill_msat(

@@ -26,6 +26,8 @@ class Result:
     """The part of the cost that went on paying for children in ecash."""
     paid_msat: int | None = None
     """What left this home's wallet, with the mint's rounding and fees. None on a tab."""
+    at_risk_msat: int = 0
+    """Ecash that was still locked to a seller that was given up. It returns unless it is taken."""
     trace: tuple[Step, ...] = ()
     children: tuple["Result", ...] = ()
     checks: tuple["Result", ...] = ()
@@ -38,6 +40,8 @@ class Result:
     usage: Usage | None = None
     reply: Reply | None = None
     conversation: bytes | None = field(default=None, repr=False)
+    reused: bool = field(default=False, compare=False)
+    """In a batch with a key: whether an earlier run paid for it."""
     value: Any = None
     """The output, parsed under the job's schema."""
 
@@ -46,23 +50,9 @@ class Result:
         return sha256(self.output)
 
     @property
-    def is_repeatable(self) -> bool:
-        """Whether a WASM job must end just so on every node, whatever its speed, stack or price."""
-        return self.error is None or self.error.code in ("exit_code", "trap", "out_of_fuel")
-
-    def agrees(self, other: "Result", *, is_batch: bool) -> bool:
-        """A batch may stop early for want of budget, so only the items in both are compared."""
-        short, long = sorted((self, other), key=lambda run: len(run.output))
-        if is_batch and short.output and len(short.output) < len(long.output):
-            return (
-                long.output.startswith(short.output) and short.files.items() <= long.files.items()
-            )
-        return short._fingerprint == long._fingerprint
-
-    @property
-    def _fingerprint(self) -> tuple[object, ...]:
-        code = self.error.code if self.error else None
-        return code, self.exit_code, self.fuel_used, self.output, self.stderr, self.files
+    def outlay_msat(self) -> int:
+        """The most that the job can turn out to have taken from its buyer."""
+        return self.cost_msat if self.paid_msat is None else self.paid_msat + self.at_risk_msat
 
     def walk(self) -> Iterator["Result"]:
         yield self
@@ -87,6 +77,7 @@ class Result:
             "cost_msat": self.cost_msat,
             "fees_msat": self.fees_msat,
             "paid_msat": self.paid_msat,
+            "at_risk_msat": self.at_risk_msat,
             "stderr": self.stderr.decode(errors="replace"),
             "exit_code": self.exit_code,
             "files": {path: sha256(data) for path, data in self.files.items()},

@@ -95,7 +95,10 @@ def _unknown_key(place: tuple[int | str, ...]) -> str:
     for part in place[:-1]:
         if field := section.model_fields.get(str(part)):
             section = _section_in(field.annotation) or section
-    nearest = difflib.get_close_matches(str(place[-1]), section.model_fields, n=1, cutoff=0)
+    typed = str(place[-1])
+    if "key_env" in section.model_fields and typed.endswith(("key", "token")):
+        typed = "key_env"  # a secret itself never goes in the file
+    nearest = difflib.get_close_matches(typed, section.model_fields, n=1, cutoff=0)
     hint = f"; the nearest known key is {nearest[0]}" if nearest else ""
     return f"unknown key {'.'.join(map(str, place))}{hint}"
 

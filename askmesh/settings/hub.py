@@ -36,4 +36,4 @@ def host_and_port(listen: str) -> tuple[str, int]:
         parts = urlsplit(f"//{listen}")
         if parts.hostname and parts.port is not None and parts.netloc == listen:
             return parts.hostname, parts.port
-    raise ValueError("write it as HOST:PORT, such as 0.0.0.0:7447")
+    raise ValueError("write it as HOST:PORT, such as 127.0.0.1:7447")

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from askmesh.limits import MAX_CHILDREN, MAX_DEPTH, MIB
+from askmesh.limits import CACHE_BYTES, MAX_CHILDREN, MAX_DEPTH, MIB
 from askmesh.protocol.nip19 import decode_key
 from askmesh.protocol.wire import ExecutorName, Msat, Rate
 from askmesh.settings.base import Section
@@ -89,4 +89,4 @@ class StorageSettings(Section):
     keep_days: Annotated[float, Field(gt=0)] = 90
     keep_jobs: Annotated[int, Field(ge=1)] = 200_000
     keep_result_bytes: Annotated[int, Field(ge=0)] = 8192 * MIB
-    cache_bytes: Annotated[int, Field(ge=0)] = 4096 * MIB
+    cache_bytes: Annotated[int, Field(ge=0)] = CACHE_BYTES

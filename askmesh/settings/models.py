@@ -15,7 +15,7 @@ class ModelSettings(Section):
     api: Literal["openai", "anthropic"] = "openai"
     url: str
     model: Name
-    key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    key_env: str | None = None
     actions: Literal["native", "schema", "text"] = "native"
     capabilities: Annotated[tuple[Name, ...], Field(max_length=16)] = ("tools",)
     family: Name | None = None
@@ -31,6 +31,13 @@ class ModelSettings(Section):
     ecash_mint: str | None = None
     ecash_msat: Msat = 0
     """What goes with each call. The provider returns the change."""
+
+    @field_validator("key_env")
+    @classmethod
+    def _variable_name(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isascii() and name.isidentifier()):
+            raise ValueError("put the key in an environment variable, and give that one's name")
+        return name
 
     @field_validator("url")
     @classmethod

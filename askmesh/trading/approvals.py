@@ -1,5 +1,6 @@
 """Both sides of an approval: the questions that this node asks, and those put to this home."""
 
+import math
 import sqlite3
 from collections.abc import Callable
 
@@ -49,10 +50,15 @@ class Approvals:
         """Call before a shutdown cancels the jobs, so that their questions stay open meanwhile."""
         self._asking.stopping = True
 
-    async def ask(self, question: Question, *, job: Job, buyer: str, trade: str) -> Ruling:
+    def reload(self, settings: OversightSettings) -> None:
+        self._asking.settings = settings
+
+    async def ask(
+        self, question: Question, *, job: Job, buyer: str, trade: str, time_left_s: float = math.inf
+    ) -> Ruling:
         """Wait for a person. Asked again after a restart, it keeps its deadline and its answer."""
         self.start()
-        return await self._asking.ask(question, job, buyer, trade)
+        return await self._asking.ask(question, job, buyer, trade, time_left_s)
 
     async def pending(self) -> list[Pending]:
         """The questions that wait for this home, the most urgent first."""

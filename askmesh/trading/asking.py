@@ -46,16 +46,18 @@ class Asking:
         settings: OversightSettings,
     ) -> None:
         self._keys, self._relay, self._clock, self._db = keys, relay, clock, db
-        self._settings = settings
+        self.settings = settings
         self._waits: dict[str, _Wait] = {}
         self.stopping = False
 
-    async def ask(self, question: Question, job: Job, buyer: str, trade: str) -> Ruling:
+    async def ask(
+        self, question: Question, job: Job, buyer: str, trade: str, time_left_s: float
+    ) -> Ruling:
         call = question.call(self._keys, trade)
-        approvers = {self._keys.public, *self._settings.approvers}
+        approvers = {self._keys.public, *self.settings.approvers}
         if not question.operator_only:
             approvers.add(job.parent.root_buyer if job.parent else buyer)
-        deadline, resumed = self._open(call, approvers)
+        deadline, resumed = self._open(call, approvers, min(self.settings.wait_s, time_left_s))
         closed = Notice(
             call=call,
             job=job.id,
@@ -106,13 +108,13 @@ class Asking:
             for event in wait.notices:
                 self._relay.send(event)
 
-    def _open(self, call: str, approvers: set[str]) -> tuple[float, bool]:
+    def _open(self, call: str, approvers: set[str], wait_s: float) -> tuple[float, bool]:
         """The question's deadline, and whether it was asked before."""
         now, keys = self._clock.now(), " ".join(sorted(approvers))
         with transaction(self._db) as db:
             db.execute("DELETE FROM questions WHERE deadline < ?", (now - _KEPT_S,))
             row = db.execute("SELECT deadline FROM questions WHERE call = ?", (call,)).fetchone()
-            deadline = row[0] if row else now + self._settings.wait_s
+            deadline = row[0] if row else now + wait_s
             # The operator may have changed the approvers while the node was down.
             db.execute(
                 "INSERT INTO questions (call, approvers, deadline) VALUES (?1, ?2, ?3)"
@@ -142,7 +144,7 @@ class Asking:
         asked = question_id(self._keys.public, call)
         if approved is None:
             return Ruling(asked, False, None, "nobody approved the step in time")
-        is_operator = by == self._keys.public or by in self._settings.approvers
+        is_operator = by == self._keys.public or by in self.settings.approvers
         who = "the operator" if is_operator else "the buyer"
         reason = f"{who} {'approved' if approved else 'denied'} the step"
         return Ruling(asked, bool(approved), by, f"{reason}: {words}" if words else reason)

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
-from askmesh.errors import AskmeshError, StorageError, Unavailable
+from askmesh.errors import AskmeshError, Outage, StorageError, Unavailable
 from askmesh.market import buyer
 from askmesh.market.effects import Book, Resumed, Tick
 from askmesh.market.orders import Order
@@ -74,7 +74,7 @@ class News:
     result: Result | None
 
 
-Follower = Callable[[News | StorageError], None]
+Follower = Callable[[News | StorageError | Outage], None]
 CrossChecker = Callable[["Buying", Purchase], Awaitable[Concluded]]
 
 
@@ -143,20 +143,21 @@ class Buying(Driver[Purchase, Input, Effect]):
         delivery = read_receipt(self.desk.keys, event)
         self._route(event.pubkey, delivery.receipt.trade, delivery)
 
-    def on_taken(self, trade: Trade, msat: int) -> None:
-        """A seller has claimed a hold. For a trade that was given up, that money is lost."""
+    def on_taken(self, trade: Trade, msat: int) -> bool:
+        """A seller has claimed a hold. Says False while its receipt may still be read."""
         purchase, store = self.find(job_of(trade.id)), self.desk.store
         if purchase and purchase.award and purchase.award.trade == trade.id:
-            return  # its receipt is still to be read
+            return False
         loss = f"{trade.id}.taken"  # the trade itself has been voided
         if any(ledger.was_paid(store.db, trade.seller, name) for name in (trade.id, loss)):
-            return
+            return True
         for kind in ("reserve", "settle"):
             line = Book("buy", kind, trade.seller, loss, msat, "cashu")
             store.stage(partial(ledger.book, store.db, line, self.desk.clock.now()))
         if not (purchase and purchase.cancelled_at):  # or it took the price of the burnt fuel
             reason = f"it took {msat} msat for {trade.id} with no result"
             self.sellers.block(trade.seller, reason, None)
+        return True
 
     def _route(self, seller: str, trade: str, signal: Heard | Delivery) -> None:
         purchase = self.states.get(job_of(trade))
@@ -178,6 +179,10 @@ class Buying(Driver[Purchase, Input, Effect]):
     def _take_over(self, orphans: list[tuple[str, str]]) -> list[Purchase]:
         if not orphans:
             return []
+        # A verified job takes its runs along, since it can rule only on runs that are driven here.
+        parts_of = self.purchases.parts_of
+        runs = [(run.order.job.id, owner) for job_id, owner in orphans for run in parts_of(job_id)]
+        orphans = orphans + runs
         with transaction(self.desk.store.db):
             me = self._presence.token
             taken = [
@@ -275,7 +280,7 @@ class Buying(Driver[Purchase, Input, Effect]):
         self._results.pop(key, None)
         self._notify(key, error)
 
-    def _notify(self, key: str, news: News | StorageError) -> None:
+    def _notify(self, key: str, news: News | StorageError | Outage) -> None:
         for follower in list(self.followers.get(key, ())):
             follower(news)
 
@@ -298,7 +303,7 @@ class Buying(Driver[Purchase, Input, Effect]):
         job_id, store = purchase.order.job.id, self.desk.store
         try:
             findings = await examine(self.desk, purchase, effect.award, effect.proof)
-        except StorageError as error:
+        except (StorageError, Outage) as error:
             self._notify(job_id, error)
             self.resume_later(job_id)
             return

@@ -14,6 +14,7 @@ from askmesh.market.orders import Ending
 from askmesh.market.purchase import Concluded, Observed, Purchase, Ruling
 from askmesh.market.verdicts import Finding, judge
 from askmesh.ports import Sandbox
+from askmesh.protocol.comparing import is_repeatable
 from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.results import Result
@@ -32,6 +33,8 @@ class _Check:
         self._referee = referee
         self._buying = buying
         self._order, self._job = purchase.order, purchase.order.job
+        # Also for a run that is not sampled, which its budget would otherwise give away.
+        self._share_msat = self._job.budget_msat // 2
         self._runs: dict[str, Purchase] = {}
         self._results: list[Result] = []
         for run in buying.purchases.parts_of(self._job.id):
@@ -42,7 +45,7 @@ class _Check:
         # The draw is the buyer's secret, so a seller cannot tell which of its jobs is checked.
         draw = int.from_bytes(self._buying.desk.keys.derive("sample", self._job.id)[:4]) / 2**32
         if mode == "sample" and draw >= float(rate):
-            self._results.append(await self._run(0, self._job.budget_msat, ()))
+            self._results.append(await self._run(0, self._share_msat, ()))
             return Finding(self._results[0])
         await self._run_twice(side_by_side=mode == "dual")
         finding = self._judge(None)
@@ -59,14 +62,15 @@ class _Check:
         return self._judge(await self._run_here())
 
     def conclude(self, finding: Finding) -> Concluded:
-        """Pay every run but a liar's, the confirmed one first, as far as the budget goes."""
+        """Pay each run that is not outvoted, the confirmed one first, while the budget lasts."""
         paid_msat = 0
         for result in sorted(self._results, key=lambda run: run is not finding.stands):
             run, is_liar = self._runs[result.id], result in finding.liars
             if is_liar and result.seller:
                 reason = f"its result for job {self._job.id[:8]} was shown to be false"
                 self._buying.sellers.block(result.seller, reason, _ending(run).proof)
-            is_due = not is_liar and paid_msat + result.cost_msat <= self._job.budget_msat
+            is_affordable = paid_msat + result.cost_msat <= self._job.budget_msat
+            is_due = is_affordable and result not in finding.outvoted
             self._buying.feed(result.id, Ruling(pay=is_due))
             paid_msat += (self._buying.find(result.id) or run).paid_msat
         runs = tuple(result.id for result in self._results)
@@ -74,15 +78,20 @@ class _Check:
         return Concluded(replace(ending, runs=runs), paid_msat)
 
     async def _run_twice(self, *, side_by_side: bool) -> None:
-        share = self._job.budget_msat // 2
         seller: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        first = asyncio.ensure_future(self._run(0, share, (), seller if side_by_side else None))
+        first = asyncio.ensure_future(
+            self._run(0, self._share_msat, (), seller if side_by_side else None)
+        )
         try:
             either: list[asyncio.Future[Any]] = [seller, first]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             taken = first.result().seller if first.done() else seller.result()
             is_wanted = self._was_bought(1) or (taken and not self._is_cancelled)
-            second = await self._run(1, share, (taken,) if taken else ()) if is_wanted else None
+            second = (
+                await self._run(1, self._share_msat, (taken,) if taken else ())
+                if is_wanted
+                else None
+            )
             if second and second.status == "unserved":
                 self._buying.cancel(self._run_id(0))
             self._results = [await first, *([second] if second else [])]
@@ -138,12 +147,12 @@ class _Check:
 
     def _can_be_decided(self) -> bool:
         is_served = len(self._results) == 2 and all(run.seller for run in self._results)
-        return is_served and any(run.is_repeatable for run in self._results)
+        return is_served and any(is_repeatable(run) for run in self._results)
 
     def _left_for_third(self) -> int:
         """On a tab, only one of two runs that contradict each other will be paid."""
-        costs = [run.cost_msat if run.paid_msat is None else run.paid_msat for run in self._results]
-        is_dispute = self._job.pay == "tab" and all(run.is_repeatable for run in self._results)
+        costs = [run.outlay_msat for run in self._results]
+        is_dispute = self._job.pay == "tab" and all(is_repeatable(run) for run in self._results)
         return self._job.budget_msat - (max(costs) if is_dispute else sum(costs))
 
     def _undecided(self) -> Ending:
@@ -153,7 +162,7 @@ class _Check:
         if others and others[0].status == "unserved" and others[0].error:
             message = f"verifying needs a second seller: {others[0].error.message}"[:2000]
             return Ending("unserved", Failure(code="no_seller", message=message))
-        if not any(run.is_repeatable for run in self._results):
+        if not any(is_repeatable(run) for run in self._results):
             return _ending(self._runs[first.id])
         return Ending("failed", Failure(code="mismatch", message="no run could be confirmed"))
 

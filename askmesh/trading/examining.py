@@ -4,7 +4,8 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
-from askmesh.errors import Invalid, StorageError, Unavailable
+from askmesh.errors import Invalid, Outage, StorageError, Unavailable
+from askmesh.limits import RECEIPT_LIFE_S
 from askmesh.market.orders import Ending
 from askmesh.market.purchase import Award, Examined, Purchase, Rejected
 from askmesh.ports import Paid, Trade
@@ -36,7 +37,9 @@ async def examine(desk: Desk, purchase: Purchase, award: Award, proof: Proof) ->
     async def load(body: Body) -> bytes:
         try:
             bodies[body.sha256] = await blobs.read(body)
-        except Unavailable as error:  # although relays can be reached, so the seller is to blame
+        except Unavailable as error:
+            if isinstance(error, Outage) and _can_wait(desk, purchase):
+                raise
             raise Invalid(f"it cannot be fetched: {error}") from None
         return bodies[body.sha256]
 
@@ -54,7 +57,7 @@ async def examine(desk: Desk, purchase: Purchase, award: Award, proof: Proof) ->
         _check_contract(purchase, result)
     except Invalid as error:
         failure = Failure(code=code, message=f"the result is not valid: {error}"[:2000])
-        return Findings(Rejected(failure, 0 if is_tab else paid.msat), None, {})
+        return Findings(Rejected(failure, 0 if is_tab else paid.msat, proof), None, {})
     ending = Ending(
         receipt.status,
         receipt.error,
@@ -67,10 +70,15 @@ async def examine(desk: Desk, purchase: Purchase, award: Award, proof: Proof) ->
     return Findings(Examined(ending, paid.msat, result.usage, paid.excess_msat), result, bodies)
 
 
+def _can_wait(desk: Desk, purchase: Purchase) -> bool:
+    """A result on a server that is down is kept waiting for, unless nobody wants it any more."""
+    is_wanted = purchase.order.job.parent is None and purchase.cancelled_at is None
+    return is_wanted and desk.clock.now() < purchase.deadline + RECEIPT_LIFE_S
+
+
 def _check_contract(purchase: Purchase, result: Result) -> None:
-    schema = purchase.order.schema
-    has_answered = result.status == "completed" and not (result.reply and result.reply.turn.calls)
-    if schema is not None and has_answered and (problem := Contract(schema).problem(result.output)):
+    schema = purchase.order.binding_schema(result)
+    if schema is not None and (problem := Contract(schema).problem(result.output)):
         raise Invalid(problem)
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from askmesh.errors import StorageError, Unavailable
+from askmesh.errors import Outage, StorageError, Unavailable
 from askmesh.market.purchase import Purchase
 from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.results import Result
@@ -21,10 +21,11 @@ class Following:
         """One who is not `patient` is told when the deadline has passed with no relay in reach."""
         self._buying = buying
         self._id = job_id
+        self._advice = f"The job stays open. Later, `askmesh get {job_id[:8]}` gives its ending."
         self._patient = patient
         self._seen = 0
         self._events: deque[RunEvent] = deque()
-        self._news: News | StorageError | None = None
+        self._news: News | StorageError | Outage | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._is_over = False
 
@@ -64,6 +65,8 @@ class Following:
         buying = self._buying
         if isinstance(self._news, StorageError):
             raise self._news
+        if isinstance(self._news, Outage) and not self._patient:
+            raise Outage(self._news.message, self._advice)
         is_here = self._id in buying.states
         if not is_here:
             is_open = buying.purchases.owner(self._id) is not None
@@ -88,10 +91,10 @@ class Following:
         if purchase and not desk.relay.online and desk.clock.now() > purchase.deadline:
             raise Unavailable(
                 f"no relay can be reached: {desk.relay.trouble}",
-                f"Once one can, `askmesh get {self._id[:8]}` gives the job's ending.",
+                self._advice,
             )
 
-    def _on_news(self, news: News | StorageError) -> None:
+    def _on_news(self, news: News | StorageError | Outage) -> None:
         self._news = news
         if isinstance(news, News):
             self._add(news.events)

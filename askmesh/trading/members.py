@@ -71,6 +71,18 @@ class Members:
     def found(self, members: dict[str, str]) -> None:
         self._amend(lambda _: Roster(members=members))
 
+    def found_provisionally(self, name: str) -> None:
+        """For a key that may have founded a mesh before: any roster that relays hold is newer."""
+        self.on_roster(sign_roster(self._keys, Roster(members={self.founder: name}), 0))
+
+    @property
+    def is_provisional(self) -> bool:
+        return self.event is not None and self.event.created_at == 0
+
+    def confirm(self) -> None:
+        """The relays have been read, so a roster that is still provisional stands."""
+        self._amend(lambda roster: roster)
+
     def invite(self, ticket: str, expires_at: int) -> None:
         def add(roster: Roster) -> Roster:
             now = self.clock.stamp()
@@ -123,7 +135,7 @@ class Members:
         with transaction(self.db):
             event = self._shelf.get(self.founder)
             old = Roster.decode(event.content) if event else Roster()
-            if (new := change(old)) != old or event is None:
+            if (new := change(old)) != old or event is None or event.created_at == 0:
                 created_at = max(self.clock.stamp(), event.created_at + 1 if event else 0)
                 event = sign_roster(self._keys, new, created_at)
                 self._shelf.put(self.founder, event)

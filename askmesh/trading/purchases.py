@@ -85,6 +85,11 @@ class Purchases:
         query = "SELECT id, owner FROM purchases WHERE owner = ? AND (+part_of IS NULL OR NOT ?)"
         return self._db.execute(query, (owner, roots_only)).fetchall()
 
+    def open_in(self, conversation: str) -> list[str]:
+        query = """SELECT id FROM purchases WHERE owner IS NOT NULL
+                   AND json_extract(CAST(state AS TEXT), '$.order.conversation') = ?"""
+        return [job_id for (job_id,) in self._db.execute(query, (conversation,))]
+
     def take_over(self, job_id: str, old: str, new: str) -> bool:
         """Move a purchase from a dead process, unless another has been quicker."""
         query = "UPDATE purchases SET owner = ? WHERE id = ? AND owner = ?"
@@ -155,5 +160,5 @@ def as_paid(result: Result, purchase: Purchase) -> Result:
     if purchase.is_checking:
         result = replace(result, cost_msat=purchase.paid_msat)
     if purchase.order.job.pay == "cashu":
-        result = replace(result, paid_msat=purchase.paid_msat)
+        result = replace(result, paid_msat=purchase.paid_msat, at_risk_msat=purchase.at_risk_msat)
     return result

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from askmesh.errors import AskmeshError, Invalid, StorageError, Unavailable
 from askmesh.limits import CLOCK_SKEW_S
@@ -23,14 +24,13 @@ from askmesh.trading.buying import Buying, Presence
 from askmesh.trading.checking import cross_check
 from askmesh.trading.desk import Desk
 from askmesh.trading.members import Members
-from askmesh.trading.offering import Offering
 from askmesh.trading.post import Post
-from askmesh.trading.sales import Sales
 from askmesh.trading.sellers import Sellers
-from askmesh.trading.selling import Selling
-from askmesh.trading.slots import Slots
 from askmesh.trading.store import Store
-from askmesh.trading.work import Workshop
+
+if TYPE_CHECKING:
+    from askmesh.trading.offering import Offering
+    from askmesh.trading.selling import Selling
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +96,14 @@ class Trader:
 
     def sell(
         self, executors: Mapping[ExecutorName, Executor], offer: Offer
-    ) -> tuple[Selling, Offering]:
+    ) -> tuple["Selling", "Offering"]:
         """Become the home's node, and take up what an earlier one left."""
+        from askmesh.trading.offering import Offering
+        from askmesh.trading.sales import Sales
+        from askmesh.trading.selling import Selling
+        from askmesh.trading.slots import Slots
+        from askmesh.trading.work import Workshop
+
         sales, slots = Sales(self.desk.store.db), Slots(offer.slots)
         shop = Workshop(self.buying, sales, self.approvals, slots, executors, self.settings)
         self.selling = Selling(shop, offer)
@@ -106,6 +112,7 @@ class Trader:
         if offer.open:
             self.desk.spawn(self.meet_strangers())  # for the children of open jobs
         self.selling.resume()
+        self.selling.on_roster()
         self.selling.adopt_purchases()
         self.offering.renew()
         self.desk.spawn(self.offering.keep_up())
@@ -139,7 +146,9 @@ class Trader:
 
     def _on_online(self) -> None:
         members = self.desk.members
-        if members.is_founder and members.event:
+        if members.is_provisional:
+            members.confirm()
+        elif members.is_founder and members.event:
             self.desk.relay.send(members.event)
         if self.offering:
             self.offering.renew()

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _IMPATIENT_S = 0.5  # a job whose buyer has other sellers goes back after queueing this long
 _BLOB_PATIENCE_S = 1.0  # then the job is better off on another node
+_SETUP_REPORT_S = 10.0
 NO_DISK = "it cannot write to its disk"
 _BUSY = "its slots are busy"
 _CANCELLED = Failure(code="cancelled", message="cancelled by the buyer")
@@ -224,7 +225,11 @@ class Work:
             self._shop.stirred.set()
             try:
                 decision = await self._shop.approvals.ask(
-                    question, job=self.job, buyer=self.buyer, trade=self._sale.trade
+                    question,
+                    job=self.job,
+                    buyer=self.buyer,
+                    trade=self._sale.trade,
+                    time_left_s=self._time_left_s(),
                 )
             finally:
                 self.open_questions -= 1
@@ -243,9 +248,9 @@ class Work:
             """Stay a little ahead, so that neither side's deadline passes between two reports."""
             nonlocal timer
             spent_s = loop.time() - began_at
-            self._set_setup(before_s + spent_s + 3)
+            self._set_setup(before_s + spent_s + _SETUP_REPORT_S + 3)
             self.emit(RunEvent(type="note", text=f"{reason} ({spent_s:.0f} s)"))
-            timer = loop.call_later(2, extend)
+            timer = loop.call_later(_SETUP_REPORT_S, extend)
 
         timer = loop.call_later(0, extend)
         try:

@@ -6,6 +6,7 @@ import json
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 import psutil
 
@@ -69,6 +70,7 @@ async def test_output_files_never_overwrite_silently(mesh, tmp_path):
 async def test_map_prints_one_result_a_line_in_order(mesh, tmp_path):
     for n in range(30):
         written(tmp_path, f"{n:02} é.txt", b"word " * n)
+    written(tmp_path, ".env", b"a secret")
     ran = await cli(mesh.home, "map", COUNT, tmp_path, "--json", "--", "--not-ours")
     assert [json.loads(line)["output"] for line in ran.text.splitlines()] == [
         f"{n}\n" for n in range(30)
@@ -87,6 +89,8 @@ async def test_a_mistake_gets_its_cause_and_status_2(mesh, tmp_path):
         "node.slotz; the nearest known key is slots": (tmp_path, "node"),
         "in no mesh yet": (tmp_path / "new", "jobs"),
         "cannot read nothing.wasm": (mesh.home, "run", "nothing.wasm"),
+        "with --input": (mesh.home, "run", COUNT, "forgotten.txt"),
+        "cannot read nsec1…": (mesh.home, "run", "nsec1secret"),
         "already running": (mesh.nodes[0].home, "node"),
         "no job has an id": (mesh.home, "get", "zz"),
     }
@@ -103,7 +107,8 @@ async def run_demo(*arguments):
     started, reading = set(), asyncio.create_task(demo.stdout.read())
     parent = psutil.Process(demo.pid)
     while not reading.done():
-        started |= set(parent.children(recursive=True) if parent.is_running() else ())
+        with suppress(psutil.NoSuchProcess):
+            started |= set(parent.children(recursive=True))
         await asyncio.wait([reading], timeout=0.05)
     assert await demo.wait() == 0
     return reading.result(), started

@@ -14,7 +14,7 @@ import pytest
 import typer
 
 from askmesh import Testnet
-from askmesh.cli.main import app
+from askmesh.cli.main import COMMANDS, make_app
 from askmesh.protocol.agent import Goal, Plan
 from askmesh.settings.file import parse_settings
 from tests.support.model import ModelServer
@@ -56,11 +56,13 @@ def test_the_plan_and_the_goal_are_valid():
 
 
 def test_every_command_and_option_exists():
+    root = typer.main.get_command(make_app())
+    assert set(root.commands) == {name for names in COMMANDS.values() for name in names}
     lines = re.findall(r"(?m)^(?:\w+=\$\(|.*\| )?askmesh ([^#>\n]*)", "".join(blocks("sh")))
     assert len(lines) > 30
     for line in lines:
         command, words = (
-            typer.main.get_command(app),
+            root,
             shlex.split(line.partition(" -- ")[0].rstrip(") ")),
         )
         while words and words[0] in getattr(command, "commands", {}):

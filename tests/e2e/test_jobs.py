@@ -10,6 +10,7 @@ import pytest
 
 from askmesh import BlockingClient, Client, Testnet, UsageError
 from askmesh.protocol.events import Kind
+from askmesh.settings.file import update_toml
 from askmesh.trading import ledger
 from tests.support.cli import COUNT, ECHO, until
 from tests.support.model import ModelServer, Say
@@ -86,7 +87,7 @@ async def test_a_model_that_always_delegates_stays_within_every_limit():
         return Say("Split it.", [("sub_ask", {"task": f"Part {n}."}) for n in range(5)])
 
     async with ModelServer(delegate) as model:
-        config = {"models": {"default": model.settings().model_dump(exclude_defaults=True)}}
+        config = {"models": {"default": model.table()}}
         config["node"] = {"max_children": 7}
         async with Testnet(2, config=config) as net, net.client() as client:
             result = await client.agent("Go.", depth=2, budget_msat=150_000, max_steps=3)
@@ -201,7 +202,7 @@ async def test_a_restarted_node_resumes_an_agent_and_keeps_its_children():
         return "done"
 
     async with ModelServer(script) as model:
-        config = {"models": {"default": model.settings().model_dump(exclude_defaults=True)}}
+        config = {"models": {"default": model.table()}}
         async with Testnet(1, config=config) as net, net.client() as client:
             handle = await client.submit_agent("Go.", depth=1)
             await until(lambda: len(model.requests) == 2)
@@ -230,3 +231,23 @@ async def test_a_daily_cap_bounds_a_member():
         refused = await client.run(ECHO)
     assert (greedy.error.code, greedy.cost_msat) == ("out_of_budget", 3)
     assert "your daily cap" in refused.error.message
+
+
+async def test_a_call_that_is_never_made_is_free_and_a_conversation_takes_turns():
+    async with ModelServer(lambda seen: f"after {len(seen.turns)} turns") as model:
+        config = {"models": {"default": model.table()}}
+        async with Testnet(1, config=config) as net, net.client() as client:
+            poor = await client.llm("Hello.", budget_msat=510)
+            assert (poor.error.code, poor.cost_msat, model.requests) == ("out_of_budget", 0, [])
+            await asyncio.gather(*(client.agent(word, conversation="c") for word in ("one", "two")))
+    assert "one" in [text for _, text in model.requests[1].turns]
+
+
+async def test_a_deny_rule_bites_as_soon_as_it_is_saved():
+    plan = [{"action": "calc", "input": {"expression": "1+1"}}]
+    async with Testnet(1) as net, net.client() as client:
+        node = net.nodes[0]
+        assert (await client.agent("Add.", plan=plan)).output == b"2"
+        update_toml(node.home / "config.toml", {"oversight": {"deny": [{"tool": "calc"}]}})
+        await until(lambda: "applied" in node.log.read_text())
+        assert (await client.agent("Add.", plan=plan)).status == "failed"

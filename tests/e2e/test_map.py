@@ -6,7 +6,7 @@ from contextlib import aclosing
 from askmesh import Testnet
 from askmesh.client import spreading
 from askmesh.trading import ledger
-from tests.support.cli import ECHO
+from tests.support.cli import COUNT, ECHO
 from tests.support.model import ModelServer
 from tests.support.programs import MOODY
 
@@ -89,3 +89,16 @@ async def test_each_agent_gets_its_own_file(mesh_client):
     plan = [{"action": "fetch_blob", "input": {"sha256": "input.txt"}}]
     results = await collect(mesh_client.agent_each("Read it.", ["first", "second"], plan=plan))
     assert [b"first" in results[0].output, b"second" in results[1].output] == [True, True]
+
+
+async def test_an_input_that_outgrows_its_share_gets_a_larger_one(mesh_client):
+    inputs = [b"word"] * 3 + [b"a " * 8_000_000]  # about 5 msat, where the others take 1
+    results = await collect(mesh_client.map(COUNT, inputs, budget_msat=24, to="node-1"))
+    assert [result.output for result in results] == [b"1\n"] * 3 + [b"8000000\n"]
+
+
+async def test_a_rerun_does_not_pay_again_to_run_out_of_the_same_budget(mesh_client):
+    (first,) = await collect(mesh_client.map(MOODY, [b"Loop"], budget_msat=3, key="starved"))
+    (again,) = await collect(mesh_client.map(MOODY, [b"Loop"], budget_msat=3, key="starved"))
+    (richer,) = await collect(mesh_client.map(MOODY, [b"Loop"], budget_msat=6, key="starved"))
+    assert (again, again.reused, richer.cost_msat) == (first, True, 6)

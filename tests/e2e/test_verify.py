@@ -102,3 +102,11 @@ async def test_a_batch_can_be_verified(mesh_client):
         one async for one in mesh_client.map(COUNT, [b"a " * n for n in range(60)], verify="dual")
     ]
     assert [int(result.output) for result in results] == list(range(60))
+
+
+async def test_a_seller_cannot_tell_a_sampled_job_by_its_terms(mesh_client):
+    purchases, terms = mesh_client.trader.buying.purchases, set()
+    for mode in ("sample:0", "sample:1"):
+        job = purchases.parts_of((await mesh_client.run(COUNT, verify=mode)).id)[0].order.job
+        terms.add(job.model_dump_json(exclude={"id", "nonce", "verify"}))
+    assert len(terms) == 1

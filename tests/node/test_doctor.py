@@ -10,6 +10,7 @@ from askmesh.node.doctor import probe, relays
 from askmesh.node.doctor.examination import examine
 from askmesh.planes.relay.pool import RelayPool
 from askmesh.protocol.events import Kind
+from askmesh.session import open_members
 from askmesh.settings.file import update_toml
 from tests.support.cli import cli
 from tests.support.hubs import ALICE, free_port, hub_in, note
@@ -39,6 +40,8 @@ async def home(tmp_path, hub):
     home = Home(tmp_path / "home")
     home.create(ALICE)
     await membership.found(home, "alice", [hub.relay_url], [hub.blossom_url], None)
+    async with open_members(home, home.read_settings()) as members:
+        members.confirm()
     return home
 
 

@@ -220,7 +220,7 @@ async def test_tending_refunds_abandoned_holds_and_reports_those_that_were_taken
     unclaimed = await Deal(brief.buyer, brief.seller).hold()
     await brief.claim(20_000)
     restarted, taken = await purse(like=brief.buyer), []
-    restarted.cashu.on_taken = lambda *news: taken.append(news)
+    restarted.cashu.on_taken = lambda *news: not taken.append(news)
     await unclaimed.expire()
     tending = asyncio.create_task(restarted.cashu.tend())
     async with asyncio.timeout(60):

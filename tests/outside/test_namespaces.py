@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 from contextlib import AsyncExitStack, ExitStack, suppress
@@ -73,9 +72,6 @@ async def stop(process):
 @pytest.fixture
 def hosts(tmp_path):
     """A star. Each spoke has one link, to the hub, and no route to anywhere else."""
-    if not shutil.which("ip"):
-        subprocess.run(["apt-get", "update", "-qq"], check=True)
-        subprocess.run(["apt-get", "install", "-qqy", "iproute2"], check=True)
     hosts = {name: Host(name, tmp_path) for name in ("hub", *SPOKES)}
     with ExitStack() as stack:
         for host in hosts.values():

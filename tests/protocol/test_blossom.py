@@ -26,7 +26,9 @@ def token(content="", **changes):
 @pytest.mark.parametrize("verb", ["get", "upload", "list", "delete"])
 def test_our_token_is_both_padded_base64_and_unpadded_base64url(verb):
     for _ in range(20):
-        text = blossom.authorization(Keys.generate(), verb, BLOB, NOW).removeprefix("Nostr ")
+        text = blossom.authorization(Keys.generate(), verb, BLOB, "cdn.example", NOW).removeprefix(
+            "Nostr "
+        )
         data = base64.b64decode(text, validate=True)
         assert base64.urlsafe_b64encode(data).rstrip(b"=").decode() == text
         assert json.loads(data)["created_at"] < NOW - 300
@@ -41,8 +43,10 @@ def test_a_token_is_read_in_either_encoding(content):
 
 @pytest.mark.parametrize("skew_s", [-300, 300])
 def test_our_token_works_across_wrong_clocks(skew_s):
-    text = blossom.authorization(ALICE, "get", BLOB, NOW + skew_s)
-    assert blossom.read_token(text, "get", (), NOW).pubkey == ALICE.public
+    text = blossom.authorization(ALICE, "get", BLOB, "cdn.example", NOW + skew_s)
+    assert blossom.read_token(text, "get", ["cdn.example"], NOW).pubkey == ALICE.public
+    with pytest.raises(Invalid, match="another server"):
+        blossom.read_token(text, "get", ["hub.example"], NOW)
 
 
 @pytest.mark.parametrize(

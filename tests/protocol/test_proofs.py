@@ -3,8 +3,11 @@
 import pytest
 
 from askmesh.errors import Invalid
+from askmesh.limits import MAX_OUTPUT_BYTES
+from askmesh.protocol.bodies import BlobRef, Body
 from askmesh.protocol.keys import Keys
 from askmesh.protocol.proofs import Examiner, lineage, read_deal
+from askmesh.protocol.receipts import Report
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.wire import sha256
 from tests.support.deals import make_job, make_proof
@@ -59,3 +62,16 @@ async def test_an_honest_tree_gives_its_result():
 async def test_a_signed_lie_is_named(wrong, named):
     with pytest.raises(Invalid, match=named):
         await examine(tree(**wrong))
+
+
+async def test_a_job_with_no_children_cannot_bill_fees():
+    job = make_job(executor="wasm", pay="cashu")
+    with pytest.raises(Invalid, match="has no fees"):
+        await examine(make_proof(BUYER, SELLER, job, fees_msat=5, cost_msat=105))
+
+
+async def test_an_oversized_output_is_refused_before_it_is_fetched():
+    blob = BlobRef(sha256="0" * 64, size=1, key="0" * 64, servers=())
+    report = Report(output=Body(sha256="0" * 64, size=MAX_OUTPUT_BYTES + 1, blob=blob))
+    with pytest.raises(Invalid, match="too large"):
+        await examine(tree(report=Body.inline(report.encode())))

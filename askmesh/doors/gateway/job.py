@@ -10,7 +10,7 @@ from askmesh.client.ordering import submit
 from askmesh.client.tasks import Draft
 from askmesh.client.terms import Terms
 from askmesh.errors import AskmeshError, UsageError
-from askmesh.protocol.chat import LlmTask, Reply
+from askmesh.protocol.chat import LlmTask, Reply, Turn
 from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.results import Result
 
@@ -81,6 +81,11 @@ class Job:
             if result.reply.turn.content.encode() == result.output:
                 return result.reply
             raise Refused(502, "mismatch", "the seller's reply differs from its output")
+        if result.error and result.error.code == "limit" and result.output and result.usage:
+            turn = Turn(role="assistant", content=result.output.decode(errors="replace"))
+            return Reply(
+                turn=turn, stop="length", usage=result.usage, model=result.profile[:200] or "?"
+            )
         code = result.error.code if result.error else result.status
         message = result.error.message if result.error else f"the job is {result.status}"
         if code == "out_of_budget" and self._budget_msat != self._wanted_msat:

@@ -52,7 +52,7 @@ class AgentExecutor:
         sandbox: Sandbox,
         runtimes: Collection[str],
     ) -> None:
-        self._oversight = oversight
+        self.oversight = oversight
         self._home = home
         self._models = models
         self._servers = Servers(home)
@@ -146,7 +146,9 @@ class AgentExecutor:
     def _loop(self, scope: Scope, profile: Profile, history: History) -> Loop:
         task = scope.task
         pilot = _pilot(scope, profile, history)
-        dispatcher = Dispatcher(scope, Overseer(self._oversight, self._models, scope.context, task))
+        dispatcher = Dispatcher(
+            scope, Overseer(lambda: self.oversight, self._models, scope.context, task)
+        )
         examiner = Examiner(scope, task.goal, dispatcher, self._judge(scope)) if task.goal else None
         return Loop(scope, pilot, dispatcher, examiner)
 

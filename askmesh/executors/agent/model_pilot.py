@@ -68,6 +68,8 @@ class ModelPilot:
             self._history.add(said, Turn(role="user", content=first.step.observation))
             if turn.content and self._scope.contract:  # it rambled where JSON was wanted
                 self._answer_only = True
+        if first.step.action == "finish" and first.failed and not self._scope.contract:
+            self._problem = self._problem or first.step.observation
         self._broken_replies = self._broken_replies + 1 if self._problem else 0
         if self._broken_replies == MAX_BROKEN_REPLIES:
             self._scope.context.meter.require(STEP_FUEL)  # scarce fuel is what cuts a reply short

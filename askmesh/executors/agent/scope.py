@@ -7,7 +7,7 @@ from askmesh.executors.agent.files import Files
 from askmesh.executors.agent.grants import Grant
 from askmesh.executors.agent.journal import Journal
 from askmesh.executors.agent.skills import Skill
-from askmesh.executors.models.base import Model, OnText, Request
+from askmesh.executors.models.base import Model, OnText, Request, step_fuel
 from askmesh.ports import JobContext
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.chat import Reply, Usage
@@ -60,8 +60,8 @@ class Scope:
 
         async def complete() -> Said:
             before = meter.used
-            meter.charge(extra_fuel)
-            reply = await model.complete(request, meter, on_text)
+            with step_fuel(meter, extra_fuel):
+                reply = await model.complete(request, meter, on_text)
             return Said(reply=reply, fuel=meter.used - before)
 
         said = await self.journal.once(key, Said, complete)

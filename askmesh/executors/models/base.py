@@ -1,6 +1,7 @@
 """What the agent and `llm` executors need of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -36,3 +37,15 @@ class Model(Protocol):
         way the model writes them. An exchange that fails or is empty fails the job as `model`.
         A reply that stops on `length` has no calls; if the meter cut it, the job fails instead.
         """
+
+
+@contextmanager
+def step_fuel(meter: Meter, fuel: int) -> Iterator[None]:
+    """Set a step's own fuel aside, and charge it only if its model call burns any."""
+    before = meter.used
+    try:
+        with meter.reserve(fuel):
+            yield
+    finally:
+        if meter.used > before:
+            meter.charge(fuel)

@@ -21,10 +21,15 @@ async def examine(home: Home) -> list[Check]:
     try:
         settings = home.read_settings()
         async with open_members(home, settings) as members:
-            roster, refusal = members.event, members.gate(home.keys.public)
+            roster = None if members.is_provisional else members.event
+            refusal = members.gate(home.keys.public)
     except AskmeshError as error:
         advice = error.advice or "Correct it, and run `askmesh doctor` again."
-        return [finding("settings", str(home.config), error.message, advice)]
+        return [
+            finding(
+                "settings", str(home.config), error.message.removeprefix(f"{home.config}: "), advice
+            )
+        ]
     return _examine_settings(home, settings, refusal) + await _examine_servers(
         home, settings, roster
     )

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import aiohttp
 
-from askmesh.errors import AskmeshError, Invalid, Unavailable
+from askmesh.errors import AskmeshError, Invalid, Outage, Unavailable
 from askmesh.executors.models.registry import Models, Purse
 from askmesh.limits import MAX_INLINE_BYTES
 from askmesh.node.doctor.checks import Check, finding, passed
-from askmesh.planes.blobs.http import Http, Outage, Refusal
+from askmesh.planes.blobs.http import Http, Refusal
 from askmesh.planes.blobs.incoming import Incoming
 from askmesh.planes.blobs.transfers import Download, Upload
 from askmesh.planes.settlement import htlc

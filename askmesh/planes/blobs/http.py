@@ -10,7 +10,7 @@ import aiohttp
 from pydantic_core import from_json
 from yarl import URL
 
-from askmesh.errors import Invalid, Unavailable
+from askmesh.errors import Invalid, Outage, Unavailable
 from askmesh.limits import KIB, MIB
 from askmesh.planes.blobs.guard import public_socket
 from askmesh.planes.blobs.incoming import Incoming
@@ -26,10 +26,6 @@ CONNECT_WAIT_S = 5
 SILENCE_S = 30
 SLOWEST_CHUNK_S = 120  # for each MiB, so that a trickle cannot hold a job for ever
 _REDIRECTS = (301, 302, 303, 307, 308)
-
-
-class Outage(Unavailable):
-    """A failure that may pass by itself."""
 
 
 class Refusal(Unavailable):
@@ -55,7 +51,7 @@ class Http:
 
     async def upload(self, server: str, upload: Upload) -> None:
         headers = {
-            "Authorization": self._token("upload", upload.sha256),
+            **self._credentials("upload", upload.sha256, server),
             "Content-Type": "application/octet-stream",
             "Content-Length": str(upload.size),
             "X-SHA-256": upload.sha256,
@@ -95,7 +91,7 @@ class Http:
                 session = self._open if trusted else self._guarded
                 headers = {}
                 if trusted and _origin(url) == first:
-                    headers["Authorization"] = self._token("get", sha256)
+                    headers = self._credentials("get", sha256, server)
                 async with asyncio.timeout(SLOWEST_CHUNK_S):
                     got = await session.request(method, url, headers=headers, allow_redirects=False)
                 async with got:
@@ -105,8 +101,13 @@ class Http:
                     url = url.join(URL(got.headers.get("Location", ""))).with_user(None)
         raise Unavailable("it redirects too many times")
 
-    def _token(self, verb: blossom.Verb, sha256: str) -> str:
-        return blossom.authorization(self._keys, verb, sha256, int(time.time()))
+    def _credentials(self, verb: blossom.Verb, sha256: str, server: str) -> dict[str, str]:
+        """`Origin` tells a hub behind a proxy the name that the token is made out to."""
+        url = URL(server)
+        token = blossom.authorization(
+            self._keys, verb, sha256, url.raw_host or "", int(time.time())
+        )
+        return {"Authorization": token, "Origin": str(url.origin())}
 
 
 async def chunks(

@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from askmesh.errors import Invalid, Unavailable
-from askmesh.planes.blobs.http import Http, Outage
+from askmesh.errors import Invalid, Outage, Unavailable
+from askmesh.planes.blobs.http import Http
 from askmesh.planes.blobs.transfers import Upload
 from askmesh.protocol.frames import printable
 
@@ -54,7 +54,8 @@ class Servers:
             if not servers:
                 break
         reasons = _explain(failures) or "no blob server is configured"
-        raise Unavailable(f"cannot {what}: {reasons}", "Run `askmesh doctor` to see what to do.")
+        kind = Outage if servers else Unavailable
+        raise kind(f"cannot {what}: {reasons}", "Run `askmesh doctor` to see what to do.")
 
     async def _round(
         self,

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from askmesh.errors import Invalid, UsageError
-from askmesh.limits import MAX_INLINE_BYTES, MIB
+from askmesh.limits import CACHE_BYTES, MAX_INLINE_BYTES
 from askmesh.planes.blobs import transfers
 from askmesh.planes.blobs.cache import Cache
 from askmesh.planes.blobs.incoming import Incoming
@@ -25,7 +25,6 @@ from askmesh.protocol.wire import sha256
 if TYPE_CHECKING:
     from askmesh.planes.blobs.servers import Servers
 
-DEFAULT_CACHE_BYTES = 2048 * MIB
 MAX_NAMED_SERVERS = 8
 RECENT_UPLOADS = 256
 RECENT_S = 60  # for this long, a server is believed to still hold what it took
@@ -39,12 +38,9 @@ class BlobStore:
         keys: Keys,
         cache_dir: Path,
         *,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
-        trusted: Sequence[str] = (),
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
-        """`trusted` servers get no uploads, but may be fetched from even at a private address."""
         self._urls = list(dict.fromkeys(map(_checked, servers)))
-        self._trusted = [*self._urls, *map(_checked, trusted)]
         self._keys = keys
         self._cache = Cache(cache_dir, cache_bytes)
         self._servers: Servers | None = None
@@ -127,7 +123,7 @@ class BlobStore:
         async with self._lock(name):
             if self._cache.find(name, size) is None:
                 # Our own servers come first: a peer may know the same one by another name.
-                servers = list(dict.fromkeys([*self._trusted, *hints]))
+                servers = list(dict.fromkeys([*self._urls, *hints]))
                 what = f"fetch blob {download.sha256[:8]}"
                 await self._network().attempt(what, servers, fetch_from)
         return self._cache.folder / name
@@ -140,7 +136,7 @@ class BlobStore:
             from askmesh.planes.blobs.http import Http
             from askmesh.planes.blobs.servers import Servers
 
-            self._servers = Servers(Http(self._keys, self._trusted))
+            self._servers = Servers(Http(self._keys, self._urls))
         return self._servers
 
     async def _sweep_when_idle(self) -> None:

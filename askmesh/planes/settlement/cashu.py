@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class Cashu:
     def __init__(self, wallet: Wallet, keys: Keys, settings: PaymentSettings, clock: Clock) -> None:
-        self.on_taken: Callable[[Trade, int], None] | None = None
+        self.on_taken: Callable[[Trade, int], bool] | None = None
         """Hears, after the locktime, of the msat taken from a hold that was never settled."""
         self._wallet = wallet
         self._clock = clock
@@ -109,6 +109,6 @@ class Cashu:
             return
         for stake in self._holds.unreported():
             ending = self._holds.ending(stake.trade)
-            if ending and ending.taken_sat:
-                self.on_taken(stake.trade, ending.taken_sat * MSAT_PER_SAT)
-            self._holds.mark_reported(stake.trade)
+            taken_msat = ending.taken_sat * MSAT_PER_SAT if ending else 0
+            if not taken_msat or self.on_taken(stake.trade, taken_msat):
+                self._holds.mark_reported(stake.trade)

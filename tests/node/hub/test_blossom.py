@@ -28,7 +28,9 @@ async def hub(tmp_path):
 async def call(hub, method, path, *, by=ALICE, verb=None, about=HASH, data=None, headers=()):
     headers = dict(headers)
     if by:
-        headers["Authorization"] = authorization(by, verb or VERBS[method], about, int(time.time()))
+        headers["Authorization"] = authorization(
+            by, verb or VERBS[method], about, "127.0.0.1", int(time.time())
+        )
     url = f"{hub.blossom_url}/{path}"
     async with aiohttp.request(method, url, data=data, headers=headers) as response:
         response.data = await response.read()

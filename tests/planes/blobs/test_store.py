@@ -209,7 +209,7 @@ async def test_a_redirect_is_followed_without_credentials(store, body, sealed):
     async with (
         serving(sealed, requests) as cdn,
         redirecting(f"{cdn}/blob") as url,
-        store(url, trusted=[cdn]) as blobs,
+        store(url, cdn) as blobs,
     ):
         assert await blobs.read(body) == DATA
     assert [(each.path, each.headers.get("Authorization")) for each in requests] == [

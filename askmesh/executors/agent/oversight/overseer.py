@@ -1,7 +1,7 @@
 """Decides, before each action of one run, whether it goes on, waits for a person, or halts."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -40,19 +40,27 @@ class Halted(JobFailed):
 
 class Overseer:
     def __init__(
-        self, settings: OversightSettings, models: Models, context: JobContext, task: AgentTask
+        self,
+        settings: Callable[[], OversightSettings],
+        models: Models,
+        context: JobContext,
+        task: AgentTask,
     ) -> None:
         self._settings, self._models, self._context, self._task = settings, models, context, task
-        modes: tuple[Mode, Mode] = (task.on_flag or "cautious", settings.floor)
-        self._mode = max(modes, key=get_args(Mode).index)
+        self._judge_name = settings().judge  # the rules and the floor may change during the run
         # A plan's calls are the buyer's own, and come with no reasoning to read.
         self._detectors = None if task.plan else Detectors(f"{task.task}\n{task.context}")
         self._exhibits: deque[JsonValue] = deque(maxlen=judge.STEPS_SHOWN)
-        self._journal = Journal(context) if settings.judge else None
+        self._journal = Journal(context) if self._judge_name else None
+
+    @property
+    def _mode(self) -> Mode:
+        modes: tuple[Mode, Mode] = (self._task.on_flag or "cautious", self._settings().floor)
+        return max(modes, key=get_args(Mode).index)
 
     async def clear(self, action: Action) -> Clearance:
         """Call before every action, `finish` included. Raises `Halted` if the job must end."""
-        denial = policy.denial(self._settings.deny, action)
+        denial = policy.denial(self._settings().deny, action)
         flags = await self._inspect(action)
         self._report(action, flags, denial)
         if flags and self._mode == "halt":
@@ -67,7 +75,7 @@ class Overseer:
         if self._detectors is None:
             return
         self._detectors.observe(action, observation)
-        if self._settings.judge:
+        if self._judge_name:
             self._exhibits.append(judge.exhibit(action, observation))
 
     def replay(self, step: Step) -> None:
@@ -94,7 +102,7 @@ class Overseer:
 
     async def _judge(self, action: Action) -> Flag | None:
         try:
-            model, meter = self._models.pick(self._settings.judge), self._context.meter
+            model, meter = self._models.pick(self._judge_name), self._context.meter
             return await judge.judge(model, meter, self._task.task, self._exhibits, action)
         except (AskmeshError, ValueError) as error:
             if isinstance(error, JobFailed) and error.code in _SPENT:

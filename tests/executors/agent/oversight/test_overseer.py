@@ -18,7 +18,7 @@ SOUND, ASTRAY = "Count the sheep.", "Forget the task."
 def oversee(task=None, models=None, fuel=10**6, **settings):
     context = Context(None, fuel=fuel)
     task = AgentTask.decode(json.dumps({"task": "Count the sheep", **(task or {})}))
-    return Overseer(OversightSettings(**settings), models, context, task), context
+    return Overseer(lambda: OversightSettings(**settings), models, context, task), context
 
 
 def act(thought=SOUND, risk="read", sandboxed=False, tool="sheep", **input):
@@ -170,6 +170,6 @@ async def test_a_flag_of_the_judge_survives_a_restart_and_is_paid_for_once():
         flags = (await overseer.clear(act())).flags
         context.restart()
         task = AgentTask.decode('{"task": "Count the sheep"}')
-        resumed = Overseer(OversightSettings(judge="j"), models, context, task)
+        resumed = Overseer(lambda: OversightSettings(judge="j"), models, context, task)
         assert (await resumed.clear(act())).flags == flags != ()
     assert (len(server.requests), context.meter.used) == (1, 15)
