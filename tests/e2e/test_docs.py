@@ -16,7 +16,7 @@ import typer
 from askmesh import Testnet
 from askmesh.cli.main import COMMANDS, make_app
 from askmesh.protocol.agent import Goal, Plan
-from askmesh.settings.file import parse_settings
+from askmesh.settings.file import Settings, parse_settings
 from tests.support.model import ModelServer
 
 ROOT = Path(__file__).parents[2]
@@ -48,6 +48,14 @@ def test_settings_are_valid(block):
     if judge := values.get("oversight", {}).get("judge"):
         values["models"] = {judge: {"url": "http://127.0.0.1:1", "model": judge}}
     assert parse_settings(values, "the page").model_fields_set
+
+
+def test_the_manual_names_every_setting():
+    schema = Settings.model_json_schema()
+    tables = (schema, *schema["$defs"].values())
+    keys = {key for table in tables for key in table.get("properties", ())}
+    code = re.findall(r"`([^`\n]+)`", "".join(page.read_text("utf-8") for page in PAGES))
+    assert keys - set(re.findall(r"\w+", " ".join([*code, *blocks("toml")]))) == set()
 
 
 def test_the_plan_and_the_goal_are_valid():
