@@ -1,13 +1,16 @@
-"""The `askmesh` program, and `python -m askmesh`."""
+"""The `askmesh` program, and `python -m askmesh`. Start-up is most of a short command's time."""
 
 import gc
+import os
+import sys
 
 
 def main() -> None:
     gc.disable()  # imports make no garbage; a command turns collection on as it starts
-    from askmesh.cli.main import main as run_command
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # or it searches every package for one
+    from askmesh.cli.main import run
 
-    run_command()
+    sys.exit(run(sys.argv[1:]))
 
 
 if __name__ == "__main__":

@@ -75,20 +75,27 @@ def _home_first(arguments: list[str]) -> list[str]:
     return arguments
 
 
-def main() -> None:
+def run(arguments: list[str]) -> int:
+    """Run one command, flush its output, and give the exit status."""
     start_logging("text", "error")
-    arguments = _home_first(sys.argv[1:])
+    arguments = _home_first(arguments)
     words = arguments[2:] if arguments[:1] == ["--home"] else arguments
     try:
-        make_app(words[0] if words else None)(arguments, prog_name="askmesh")
+        try:
+            make_app(words[0] if words else None)(arguments, prog_name="askmesh")
+        finally:
+            sys.stdout.flush()
+    except SystemExit as ending:
+        return int(ending.code or 0)
     except AskmeshError as error:
-        _fail(f"{error.message}\n{error.advice}", 2 if isinstance(error, UsageError) else 1)
+        _complain(f"{error.message}\n{error.advice}")
+        return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
-        _fail(f"{error.filename or 'cannot read or write'}: {error.strerror or error}", 1)
+        _complain(f"{error.filename or 'cannot read or write'}: {error.strerror or error}")
     except asyncio.CancelledError:
-        sys.exit(1)
+        pass
+    return 1
 
 
-def _fail(message: str, status: int) -> None:
+def _complain(message: str) -> None:
     say("error: " + re.sub(r"nsec1\w+", "nsec1…", message.rstrip()))  # pasted in the wrong place
-    sys.exit(status)

@@ -15,8 +15,6 @@ from askmesh.protocol.wire import sha256
 
 MAX_OPEN_ROOTS = 1024
 """Jobs that wait for a child or a person hold no slot, so they have a bound of their own."""
-REPLAY_WINDOW_S = ASK_LIFE_S + 2 * CLOCK_SKEW_S
-"""A sale must be remembered this long, for its accept could be repeated until then."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,29 +1,37 @@
 """What both machines can ask of their driver."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar, dataclass_transform
 
 from askmesh.protocol.messages import Message
 from askmesh.protocol.wire import Pay
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def passing(kind: type[T]) -> type[T]:
+    """An input or an effect. Only mypy freezes it, since every command pays to define these."""
+    return dataclass(eq=False, repr=False)(kind)
+
+
+@passing
 class Tick:
     """Time has passed."""
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Resumed:
     """The state was loaded after a restart, so effects that it still owes are due again."""
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Send:
     to: str
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Book:
     """A line of the ledger. Each trade is reserved, then settled or voided exactly once."""
 
@@ -35,7 +43,7 @@ class Book:
     pay: Pay
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Wake:
     """Send a `Tick` at this time, in place of any that was asked for before."""
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from askmesh.market.directory import Candidate, Directory
-from askmesh.market.effects import Book, Resumed, Send, Tick, Wake
+from askmesh.market.effects import Book, Resumed, Send, Tick, Wake, passing
 from askmesh.market.orders import Ending, Order
 from askmesh.protocol.chat import Usage
 from askmesh.protocol.events import Event
@@ -89,7 +89,7 @@ class Purchase:
         return self.order.job.verify != "none" and not self.order.withheld
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class View:
     """The world as one step sees it."""
 
@@ -106,45 +106,45 @@ class View:
 # Inputs
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Reconnected:
     """Silence so far may have been the relay's, not the seller's."""
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Heard:
     seller: str
     message: ToBuyer
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Recalled:
     """The relays have answered a `Recall`, and any receipt that they held has been passed in."""
 
     at: float
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Observed:
     """News of one of a verified job's runs."""
 
     event: RunEvent
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Held:
     trade: str
     payment: str
     spendable_msat: int
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class NotHeld:
     trade: str
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Examined:
     ending: Ending
     paid_msat: int
@@ -153,14 +153,14 @@ class Examined:
     """What the seller took beyond its bill."""
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Rejected:
     error: Failure
     paid_msat: int
     evidence: Proof
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Concluded:
     """A verified job's runs have been compared."""
 
@@ -168,12 +168,12 @@ class Concluded:
     paid_msat: int
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Ruling:
     pay: bool
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Withdrawn:
     """The buyer cancels."""
 
@@ -199,17 +199,17 @@ Input = (
 # Effects
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Publish:
     event: Event
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class MakeHold:
     award: Award
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Recall:
     """Look on the relays for a receipt that came while nobody was listening."""
 
@@ -217,38 +217,38 @@ class Recall:
     at: float
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Examine:
     award: Award
     proof: Proof
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class CrossCheck:
     """Buy a verified job's runs, and compare them."""
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class CancelRuns:
     """Cancel a verified job's runs."""
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class AwaitRoom:
     """Tick when one of this buyer's other jobs leaves its seller."""
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Tell:
     event: RunEvent
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class MarkSilent:
     seller: str
 
 
-@dataclass(frozen=True, slots=True)
+@passing
 class Block:
     seller: str
     reason: str

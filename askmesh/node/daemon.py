@@ -104,7 +104,7 @@ class Node:
         self._agent.oversight = settings.oversight
         self.trader.approvals.reload(settings.oversight)
         self._revise_offer()
-        log.info("applied [agent], [oversight] and the caps; any other change needs a restart")
+        log.info("applied the grants, rules and caps; other changes may need a restart")
 
 
 @asynccontextmanager

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, ValidationError
 
 from askmesh.errors import Invalid
+from askmesh.limits import CLOCK_SKEW_S
 from askmesh.protocol.events import PROTOCOL, Event, Kind, sign
 from askmesh.protocol.keys import Keys
 from askmesh.protocol.offers import RATE_UNIT
@@ -22,6 +23,8 @@ from askmesh.protocol.wire import (
 )
 
 ASK_LIFE_S = 600
+REPLAY_WINDOW_S = ASK_LIFE_S + 2 * CLOCK_SKEW_S
+"""A sale must be remembered this long, for its accept could be repeated until then."""
 
 
 class Ask(Wire):

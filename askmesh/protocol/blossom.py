@@ -45,7 +45,7 @@ def read_token(header: str, verb: Verb, hosts: Container[str], now: float) -> Ev
     if token.expires_at is None or token.is_expired(now):
         raise Invalid("the token has expired, or has no expiration; check your clock")
     servers = token.tag_values("server")
-    if servers and not any(host_of(server) in hosts for server in servers):
+    if servers and not any(server in hosts or host_of(server) in hosts for server in servers):
         raise Invalid("the token is for another server")
     return token
 

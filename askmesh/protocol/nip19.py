@@ -22,6 +22,8 @@ def decode_key(text: str, prefix: Prefix) -> bytes | None:
         return None
     from pynostr import bech32
 
-    _, words, _ = bech32.bech32_decode(text)
-    key = bytes(bech32.convertbits(words or [], 5, 8, False) or [])
+    found, words, checksum = bech32.bech32_decode(text)
+    if found != prefix or checksum != bech32.Encoding.BECH32:
+        return None
+    key = bytes(bech32.convertbits(words, 5, 8, False) or [])
     return key if len(key) == 32 else None

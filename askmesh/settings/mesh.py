@@ -69,7 +69,7 @@ class NodeSettings(Section):
     executors: Annotated[tuple[ExecutorName, ...], Field(min_length=1)] = ("wasm", "agent", "llm")
     rates: Rates = Rates()
     max_depth: Annotated[int, Field(ge=0, le=MAX_DEPTH)] = 3
-    max_children: Annotated[int, Field(ge=0, le=MAX_CHILDREN)] = 64
+    max_children: Annotated[int, Field(ge=0, le=MAX_CHILDREN)] = 256
     daily_cap_msat: Msat | None = None
     """For each member but the node's owner."""
     daily_caps_msat: dict[str, Msat] = {}

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable
 
 from askmesh.errors import UsageError
-from askmesh.limits import MAX_MEMBERS
+from askmesh.limits import MAX_EVENT_BYTES, MAX_MEMBERS
 from askmesh.ports import Clock
 from askmesh.protocol.events import Event
 from askmesh.protocol.keys import Keys
@@ -138,6 +138,8 @@ class Members:
             if (new := change(old)) != old or event is None or event.created_at == 0:
                 created_at = max(self.clock.stamp(), event.created_at + 1 if event else 0)
                 event = sign_roster(self._keys, new, created_at)
+                if len(event.encode()) > MAX_EVENT_BYTES:
+                    raise UsageError("the roster is too large for a relay", "Remove a member.")
                 self._shelf.put(self.founder, event)
         self._adopt(event)
 

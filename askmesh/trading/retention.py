@@ -3,7 +3,7 @@
 import sqlite3
 
 from askmesh.limits import DAY_S
-from askmesh.market.admission import REPLAY_WINDOW_S
+from askmesh.protocol.asks import REPLAY_WINDOW_S
 from askmesh.settings.mesh import StorageSettings
 from askmesh.storage.database import transaction
 

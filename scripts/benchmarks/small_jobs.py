@@ -25,9 +25,9 @@ MAP_ITEMS = 20_000
 IDLE_S = 10
 # What any program needs to parse a command line and settings, sign, encrypt, store and connect.
 IMPORTS = """
-import asyncio, sqlite3, tomllib, coincurve, typer, uvloop, websockets.asyncio.client
-import cryptography.hazmat.primitives.ciphers.aead
-from pydantic import BaseModel, TypeAdapter
+import asyncio, json, sqlite3, tomllib, coincurve, typer, uvloop, websockets.asyncio.client
+import cryptography.hazmat.primitives.ciphers.aead, cryptography.hazmat.primitives.kdf.hkdf
+from pydantic import BaseModel, Field, TypeAdapter
 """
 
 

@@ -16,7 +16,7 @@ from random import Random
 import psutil
 
 from askmesh.errors import AskmeshError
-from askmesh.market.admission import REPLAY_WINDOW_S
+from askmesh.protocol.asks import REPLAY_WINDOW_S
 from scripts.benchmarks import work
 from scripts.benchmarks.measuring import MB, WrongOutput, expect, per_second
 from scripts.benchmarks.tables import number, print_head, print_row

@@ -52,7 +52,7 @@ class Worker:
         except JobFailed as failure:
             send(self._reports, Report(error=_plain(failure)))
         except Invalid as problem:
-            send(self._reports, Report(error=("invalid", problem.message[:1000])))
+            send(self._reports, Report(error=("invalid_job", problem.message[:1000])))
         except Exception as error:
             # The message may hold a job's content or a path of this machine.
             message = f"the node's sandbox failed ({type(error).__name__})"

@@ -118,9 +118,9 @@ class Relay:
     async def _handle(self, peer: Peer, data: str | bytes) -> None:
         try:
             match frames.decode(data):
-                case ["EVENT", {"id": str(event_id), "pubkey": str()} as raw]:
+                case ["EVENT", {"id": str(event_id)} as raw]:
                     self._on_event(peer, event_id[:64], raw)
-                case ["REQ", str(name), *filters] if 0 < len(name) <= MAX_SUBSCRIPTION_ID_CHARS:
+                case ["REQ", str(name), *filters]:
                     await self._on_request(peer, name, filters, len(data))
                 case ["CLOSE", str(name)]:
                     self._listeners.remove(peer, name)
@@ -166,7 +166,9 @@ class Relay:
         return False
 
     def _on_event(self, peer: Peer, event_id: str, raw: dict[str, Any]) -> None:
-        refusal = self._access.gate(raw["pubkey"])  # before the signature, which costs more
+        refusal = self._access.gate(
+            str(raw.get("pubkey"))
+        )  # before the signature, which costs more
         if refusal and not self._access.open:
             peer.say("OK", event_id, False, f"restricted: {refusal}")
             return
@@ -227,6 +229,8 @@ class Relay:
         stranger = self._why_stranger(peer)
         if stranger and not self._access.open:
             raise Invalid(stranger)
+        if not 0 < len(name) <= MAX_SUBSCRIPTION_ID_CHARS:
+            raise Invalid(f"invalid: a subscription's id is 1 to {MAX_SUBSCRIPTION_ID_CHARS} long")
         if len(self._listeners.of(peer)) >= MAX_SUBSCRIPTIONS:
             raise Invalid(f"error: a connection has at most {MAX_SUBSCRIPTIONS} subscriptions")
         if stranger and not self._access.allow_stranger(1 + size / _BYTES_PER_REQUEST):

@@ -126,7 +126,8 @@ class Hub:
             "description": "The relay and blob server of an askmesh compute mesh.",
             "supported_nips": [1, 11, 40, 42],
             "limitation": {
-                "max_message_length": MAX_EVENT_BYTES,
+                "max_message_length": relay.MAX_FRAME_BYTES,
+                "max_content_length": MAX_EVENT_BYTES,
                 "max_subscriptions": relay.MAX_SUBSCRIPTIONS,
                 "max_subid_length": relay.MAX_SUBSCRIPTION_ID_CHARS,
                 "max_event_tags": relay.MAX_TAGS,

@@ -74,8 +74,8 @@ async def test_large_input_and_output_arrive_whole(run):
 @pytest.mark.parametrize(
     ("options", "code", "words"),
     [
-        ({"files": {"../a": b""}}, "invalid", "not a plain relative path"),
-        ({"item_fuel": 1, "input": b"not a pack"}, "invalid", "pack"),
+        ({"files": {"../a": b""}}, "invalid_job", "not a plain relative path"),
+        ({"item_fuel": 1, "input": b"not a pack"}, "invalid_job", "pack"),
         ({"runtime": "ruby"}, "node", "no 'ruby' runtime"),
         ({"memory_bytes": 4096 * MIB}, "node", "at most 2048 MiB"),
     ],

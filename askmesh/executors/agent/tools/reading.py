@@ -14,7 +14,7 @@ from askmesh.protocol.wire import sha256
 MAX_PATTERN_CHARS = 1000
 MAX_SEARCH_WORK = 5 * 10**8  # bytes times the compiled pattern's size, which bounds one RE2 scan
 MAX_SEARCH_S = 5
-MAX_COUNTED_MATCHES = 100_000
+MAX_COUNTED_MATCHES = 1_000_000
 MAX_SHOWN_MATCHES = 100
 MAX_MATCH_BYTES = 2000
 

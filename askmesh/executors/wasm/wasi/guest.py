@@ -101,7 +101,8 @@ class Guest:
         if clock > abi.LAST_CLOCK:
             raise Refused(Errno.INVAL)
         start_ns = profile.EPOCH_NS if clock == abi.CLOCK_REALTIME else 0
-        return start_ns + self.tank.used + self.slept_ns
+        is_cpu_clock = clock > abi.CLOCK_REALTIME + 1
+        return start_ns + self.tank.used + (0 if is_cpu_clock else self.slept_ns)
 
     def view(self, address: int, size: int) -> memoryview:
         if address + size > len(self.memory):

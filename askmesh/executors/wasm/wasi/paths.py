@@ -35,6 +35,7 @@ def path_open(
         rights = abi.FILE_RIGHTS & (rights | ~(abi.RIGHT_READ | abi.RIGHT_WRITE))
         if how & abi.OPEN_TRUNCATE:
             guest.disk.resize(node, 0)
+            node.modified_ns = guest.now_ns()
     node.opens += 1
     guest.descriptors[opened] = Descriptor(node, rights, flags & abi.FD_FLAGS)
     guest.put(out, abi.SIZE, opened)
