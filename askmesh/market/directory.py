@@ -12,6 +12,7 @@ from askmesh.protocol.offers import ModelOffer, Offer
 from askmesh.protocol.roster import Roster
 
 SHORTLIST = 4
+_CROWDED_S = 1.0
 QUEUE_PER_SLOT = 16
 """A seller declines for now when this many jobs a slot are running or queued."""
 
@@ -55,10 +56,6 @@ class Candidate:
         load = self.busy / self.slots
         return (self.silent, self.unproven, price, load >= 1, self.is_self, load)
 
-    @property
-    def is_full(self) -> bool:
-        return self.busy >= self.slots * QUEUE_PER_SLOT
-
 
 _NO_RECORD = Record()
 
@@ -72,8 +69,15 @@ class Directory:
     records: dict[str, Record] = field(default_factory=dict)
     awarded: Counter[str] = field(default_factory=Counter)
     """How many of this process's jobs each seller has."""
+    declined_at: dict[str, float] = field(default_factory=dict)
+    """When each of those last put a job off."""
     locked_msat: Counter[str] = field(default_factory=Counter)
     """The ecash that this process's open awards lock to each seller."""
+
+    def has_room(self, one: Candidate, now: float) -> bool:
+        """After a decline, a buyer with jobs there waits for one to end before it asks again."""
+        is_crowded = one.busy > 0 and now < self.declined_at.get(one.seller, 0) + _CROWDED_S
+        return not (is_crowded or one.busy >= one.slots * QUEUE_PER_SLOT)
 
     def name(self, seller: str) -> str:
         return self.roster().members.get(seller, seller[:8])

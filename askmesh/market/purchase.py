@@ -244,6 +244,11 @@ class Tell:
 
 
 @passing
+class MarkCrowded:
+    seller: str
+
+
+@passing
 class MarkSilent:
     seller: str
 
@@ -267,6 +272,7 @@ Effect = (
     | CancelRuns
     | AwaitRoom
     | Tell
+    | MarkCrowded
     | MarkSilent
     | Block
 )

@@ -10,6 +10,7 @@ from askmesh.market.purchase import (
     Award,
     Bid,
     MakeHold,
+    MarkCrowded,
     MarkSilent,
     Publish,
 )
@@ -24,6 +25,7 @@ QUOTE_WINDOW_S = 1.5
 PATIENCE_S = 10.0
 """How long a job that no seller has answered waits on silent relays or nodes."""
 _FIRST_OFFER_S = 2.0
+_LAST_SHARE = 0.1
 _LONGEST_RETRY_S = 5.0
 _FIRST_ROUNDS = 500_000
 
@@ -66,6 +68,7 @@ def on_answer(turn: Turn, auction: Auction, seller: str, answer: Quote | Decline
 def on_decline(turn: Turn, seller: str, decline: Decline) -> None:
     if decline.for_now:
         turn.purchase.answered = True
+        turn.effects.append(MarkCrowded(seller))
         turn.wait_for(f"a node: {turn.view.directory.name(seller)} declined, as {decline.reason}")
     else:
         turn.refuse(seller, f"declined, as {decline.reason}")
@@ -97,12 +100,12 @@ def _ask(turn: Turn) -> None:
     # Agents give up their slots while they wait, so only their seller knows whether it is full.
     may_fit = job.parent or job.executor == "agent"
     with_room = [
-        one for one in candidates if (may_fit or not one.is_full) and _is_trusted(turn, one)
+        one
+        for one in candidates
+        if (may_fit or turn.view.directory.has_room(one, turn.now)) and _is_trusted(turn, one)
     ]
     if not with_room:
-        purchase.answered = True
-        turn.effects.append(AwaitRoom())
-        turn.wake(turn.now + _LONGEST_RETRY_S)
+        _await_room(turn)
     elif purchase.round == 0 and job.pay == "tab" and not (job.parent or with_room[0].silent):
         trade, ask = _new_round(turn, with_room[0].rate, [])
         _award(turn, trade, ask, with_room[0], patient=len(candidates) == 1, lock=None)
@@ -111,6 +114,18 @@ def _ask(turn: Turn) -> None:
         trade, ask = _new_round(turn, bid, [one.seller for one in with_room])
         purchase.auction = Auction(trade, ask, turn.now + QUOTE_WINDOW_S, tuple(with_room))
         turn.wake(purchase.auction.closes_at)
+
+
+def _await_room(turn: Turn) -> None:
+    """A job that began with almost no time left would only be paid for and then time out."""
+    purchase = turn.purchase
+    purchase.answered = True
+    too_late_at = purchase.deadline - _LAST_SHARE * turn.job.timeout_s
+    if purchase.award is None and not purchase.started and turn.is_due(too_late_at):
+        turn.give_up("unserved", "no_seller", "the nodes were full for nearly all of its time")
+    else:
+        turn.effects.append(AwaitRoom())
+        turn.wake(turn.now + _LONGEST_RETRY_S)
 
 
 def _new_round(turn: Turn, bid: int, sellers: list[str]) -> tuple[str, Event]:

@@ -26,6 +26,7 @@ from askmesh.market.purchase import (
     Held,
     Input,
     MakeHold,
+    MarkCrowded,
     MarkSilent,
     NotHeld,
     Publish,
@@ -225,6 +226,8 @@ class Buying(Driver[Purchase, Input, Effect]):
                 tally(directory.awarded, seller, sign)
             if award:
                 tally(directory.locked_msat, award.seller, sign * award.hold_msat)
+        if left and left != joined:
+            directory.declined_at.pop(left, None)
         if self._awaiting_room and ((left and left != joined) or (freed and not locked)):
             asyncio.get_running_loop().call_soon(self._use_room)
 
@@ -240,6 +243,8 @@ class Buying(Driver[Purchase, Input, Effect]):
             match effect:
                 case Tell():
                     self.desk.store.stage(partial(self.purchases.add_event, key, effect.event))
+                case MarkCrowded() if effect.seller in self.sellers.directory.awarded:
+                    self.sellers.directory.declined_at[effect.seller] = self.desk.clock.now()
                 case MarkSilent():
                     self.sellers.mark_silent(effect.seller)
                 case Block():
