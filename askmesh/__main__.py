@@ -6,6 +6,8 @@ import sys
 
 
 def main() -> None:
+    if os.name != "posix":
+        sys.exit("askmesh needs Linux. On Windows, run it under WSL.")
     gc.disable()  # imports make no garbage; a command turns collection on as it starts
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # or it searches every package for one
     from askmesh.cli.main import run

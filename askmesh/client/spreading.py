@@ -230,7 +230,7 @@ class Spread:
             share = total if is_only else total // 2
         else:
             share = max(4 * self._dearest_msat, total // (2 * self._slots()))
-        floor = 1 if self._lots.executor == "wasm" else _FEW_STEPS_MSAT
+        floor = 2 if self._lots.executor == "wasm" else _FEW_STEPS_MSAT  # 2, for a check
         return max(1, min(max(share, floor, lot[0].least_msat), self._most_msat(len(lot))))
 
     def _most_msat(self, count: int) -> int:

@@ -49,6 +49,8 @@ def callers_fault() -> Iterator[None]:
 def check_options(terms: Terms, known: type) -> None:
     if unknown := terms.keys() - known.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if terms.get("verify", "none") != "none" and terms.get("budget_msat") == 1:
+        raise UsageError("each run of a verified job gets half its budget, so it needs 2 msat")
     if terms.get("pay") == "cashu" and terms.get("budget_msat") is None:
         raise UsageError("paying in ecash needs a budget", "Give one, such as --budget 50sat.")
 

@@ -80,7 +80,7 @@ class Approvals:
         if not found:
             raise UsageError(
                 f"no step waits for you under the id {id_prefix!r}",
-                "It may be decided or past its time. `askmesh approvals` lists those that wait.",
+                "`askmesh approvals` lists the steps that wait. Each has an id of its own.",
             )
         if len(found) > 1:
             raise UsageError(f"{len(found)} ids start with {prefix}", "Give more of the id.")

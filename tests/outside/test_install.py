@@ -1,0 +1,36 @@
+"""The wheel, installed outside the checkout on the oldest and the newest Python."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+UV = (sys.executable, "-m", "uv", "--quiet")
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([*UV, "build", "--wheel", "--out-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_has_its_types_page_profiles_examples_and_schema(wheel):
+    names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+    assert {"py.typed", "index.html", "profiles.toml", "count.wat", "trading.sql"} <= names
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.13"])
+def test_the_demo_runs_from_the_wheel(wheel, version, tmp_path):
+    python = ROOT / ".cache" / f"python-{version}" / "bin" / "python"
+    if not python.exists():
+        create = ["micromamba", "create", "-y", "-q", "-p", python.parents[1], "-c", "conda-forge"]
+        subprocess.run([*create, f"python={version}"], check=True)
+    subprocess.run([*UV, "venv", "--python", python, tmp_path], check=True)
+    pinned = ("--constraint", ROOT / "constraints.txt")
+    subprocess.run([*UV, "pip", "install", "--python", tmp_path, *pinned, wheel], check=True)
+    output = subprocess.check_output([tmp_path / "bin" / "askmesh", "demo"], cwd=tmp_path)
+    assert b"Verified 7 receipt" in output

@@ -1,0 +1,63 @@
+"""A home and a bundle of the first format, which every later version must open whole.
+
+Its key and its ecash, from a mint that no longer exists, are worth nothing.
+"""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from askmesh.errors import StorageError
+from askmesh.home import Home
+from askmesh.planes.settlement.wallet import Wallet
+from askmesh.protocol.bundles import Bundle, check_bundle
+from askmesh.session import open_members
+from askmesh.storage.database import VERSION, connect
+from askmesh.trading import audit, ledger
+from askmesh.trading.purchases import Purchases
+from askmesh.trading.sales import Sales
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "home-1"
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Home(shutil.copytree(FIXTURE, tmp_path / "home"))
+
+
+async def test_its_jobs_accounts_and_log_are_all_there(home):
+    async with open_members(home, home.read_settings()) as members:
+        db, purchases = members.db, Purchases(members.db)
+        assert members.roster.members[home.keys.public] == "node-1"
+        for job_id, ending in json.loads((FIXTURE / "results.json").read_text()).items():
+            purchase = purchases.load(job_id)
+            result = await purchases.result(purchase, purchase.ending)
+            assert [result.status, result.output_sha256, result.cost_msat] == ending
+            assert purchases.events(job_id)[-1].type == "ended"
+        running, sale = purchases.load(purchases.recent(1)[0].id), *Sales(db).open()
+        assert running.award.trade == sale.trade
+        assert purchases.conversations.get("diary")
+        own = next(one for one in ledger.accounts(db) if one.peer == home.keys.public)
+        assert own.spent_msat == own.earned_msat > 0
+        assert audit.check(db).problem is None
+
+
+async def test_its_ecash_is_there(home):
+    async with Wallet(home.database, home.keys, home.read_settings().payments) as wallet:
+        assert wallet.balance().ecash_msat == 21_000
+
+
+async def test_its_bundle_verifies():
+    contents = await check_bundle(Bundle.decode((FIXTURE / "bundle.json").read_bytes()))
+    assert [job.output for job in contents.result.walk()] == [b"deep"] * 3
+
+
+def test_a_newer_home_is_refused_and_left_alone(home):
+    with closing(sqlite3.connect(home.database)) as db:
+        db.execute(f"PRAGMA user_version = {VERSION + 1}")
+    with pytest.raises(StorageError, match="newer askmesh"):
+        connect(home.database)
