@@ -4,9 +4,11 @@ from asyncio import gather, sleep
 
 import pytest
 
+from askmesh.errors import Outage
 from askmesh.market.directory import QUEUE_PER_SLOT
 from askmesh.protocol.events import Kind
 from askmesh.protocol.messages import Accept, Decline, Settled
+from askmesh.protocol.roster import Roster
 from tests.sim.network import Weather
 from tests.sim.scripts import Script
 from tests.sim.stage import ledger
@@ -406,3 +408,35 @@ def test_all_holds_to_a_new_stranger_share_one_exposure(stage):
             most_msat = max(most_msat, purse.outstanding_msat())
         assert {result.status for result in results.result()} == {"completed"}
         assert most_msat == 80_000
+
+
+@pytest.mark.parametrize("pay", ["tab", "cashu"])
+def test_a_result_on_a_blob_server_that_is_down_is_waited_for(stage, pay):
+    node, large = stage.add_home("node"), Script(is_large=True)
+
+    async def outage(_):
+        raise Outage("the blob server is down")
+
+    @stage.play
+    async def story():
+        blobs = stage.client.trader.desk.blobs
+        blobs.read = outage
+        _, result = stage.buy(large, pay=pay, timeout_s=60)
+        await sleep(1000)
+        del blobs.read
+        assert (await result).output == large.output
+        assert not stage.client.trader.sellers.directory.record(node.keys.public).blocked
+
+
+def test_a_job_leaves_a_seller_that_is_removed(stage):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        job_id, result = stage.buy(SLOW)
+        await sleep(1)
+        removed, members = stage.seller_of(job_id), stage.client.trader.desk.members
+        rest = {key: name for key, name in members.roster.members.items() if name != removed.name}
+        members.roster = Roster(members=rest, removed=(removed.keys.public,))
+        assert (await result).seller in rest
+        assert ledger(removed, "sell") == [("void", 0)]

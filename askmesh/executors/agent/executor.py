@@ -9,7 +9,7 @@ from askmesh.errors import JobFailed, Unavailable
 from askmesh.executors.agent.dispatch import Dispatcher
 from askmesh.executors.agent.files import Files
 from askmesh.executors.agent.goals import Examiner
-from askmesh.executors.agent.grants import Accepted, Grant, Terms
+from askmesh.executors.agent.grants import Accepted, Grant, Terms, matches
 from askmesh.executors.agent.history import Conversation, History
 from askmesh.executors.agent.journal import Journal
 from askmesh.executors.agent.loop import Loop
@@ -38,6 +38,7 @@ from askmesh.ports import JobContext, Sandbox
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.chat import Turn
 from askmesh.protocol.contracts import Contract
+from askmesh.protocol.progress import RunEvent
 from askmesh.settings.agent import AgentSettings
 from askmesh.settings.oversight import OversightSettings
 
@@ -142,6 +143,11 @@ class AgentExecutor:
         accepted = scope.grant.accept(tools, before_restart)
         if before_restart is None:
             scope.journal.note("grant", accepted)
+        typed = () if scope.context.job.parent else scope.task.tools or ()
+        for pattern in typed:
+            if not any(matches(name, [pattern]) for name in accepted.names):
+                text = f"no tool that this job may use here matches {pattern!r}"
+                scope.context.emit(RunEvent(type="note", text=text))
 
     def _loop(self, scope: Scope, profile: Profile, history: History) -> Loop:
         task = scope.task
