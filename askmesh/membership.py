@@ -11,6 +11,7 @@ from typing import Any
 from askmesh.errors import Invalid, Unavailable, UsageError
 from askmesh.home import Home
 from askmesh.planes.relay.pool import RelayPool
+from askmesh.ports import Filter
 from askmesh.protocol.events import Event, Kind
 from askmesh.protocol.keys import Keys
 from askmesh.protocol.roster import NAME_PATTERN, Roster, Ticket, sign_join
@@ -40,6 +41,20 @@ async def found(
             members.found_provisionally(name)
         else:
             members.found({keys.public: name})
+
+
+async def recover(members: Members, keys: Keys, mesh: MeshSettings) -> None:
+    """A provisional roster may be built on only once every relay has been asked for a real one."""
+    for url in mesh.relays if members.is_provisional else ():
+        async with RelayPool([url], keys) as relay:
+            try:
+                for event in await relay.query(_roster_of(members.founder)):
+                    members.on_roster(event)
+            except Unavailable as error:
+                raise Unavailable(
+                    f"this key may have founded a mesh before, and {url} cannot be asked: {error}",
+                    "Start that relay (for a hub, `askmesh node`), or take it out of mesh.relays.",
+                ) from None
 
 
 def invite(members: Members, mesh: MeshSettings, life_s: float) -> Ticket:
@@ -94,7 +109,7 @@ def _require_no_mesh(home: Home) -> None:
 async def _redeem(ticket: Ticket, relays: Sequence[str], keys: Keys, name: str) -> Event:
     """The roster that lists the new member."""
     holder = Keys(bytes.fromhex(ticket.secret))
-    wanted = [{"kinds": [int(Kind.ROSTER)], "authors": [ticket.founder], "limit": 1}]
+    wanted = _roster_of(ticket.founder)
     rosters: list[Event] = []
     async with RelayPool(relays, holder) as relay:
         relay.subscribe("roster", wanted, rosters.append)
@@ -120,6 +135,10 @@ async def _redeem(ticket: Ticket, relays: Sequence[str], keys: Keys, name: str) 
         raise Unavailable(f"the mesh refuses the ticket: {reason}", "Ask for a new one.")
     cause = f"no relay can be reached: {trouble}" if trouble else "the founder does not answer"
     raise Unavailable(cause, "Have the founder run `askmesh node`, then run this again.")
+
+
+def _roster_of(founder: str) -> list[Filter]:
+    return [{"kinds": [int(Kind.ROSTER)], "authors": [founder], "limit": 1}]
 
 
 def _latest(rosters: list[Event]) -> Roster:

@@ -82,11 +82,9 @@ async def invite(
 ) -> None:
     """Print a ticket with which one machine can join."""
     async with Client() as client:
-        if client.trader.desk.members.is_provisional:
-            await client.connected()
-        ticket = membership.invite(
-            client.trader.desk.members, client.session.settings.mesh, expires
-        )
+        members, mesh = client.trader.desk.members, client.session.settings.mesh
+        await membership.recover(members, client.home.keys, mesh)
+        ticket = membership.invite(members, mesh, expires)
         await _announce(client)
     show_json({"ticket": str(ticket), "expires_at": ticket.expires_at}) if as_json else show(
         str(ticket)

@@ -15,7 +15,7 @@ from askmesh.client.inputs import Content
 from askmesh.client.lots import Entry, Lots
 from askmesh.client.ordering import is_worth_retrying, submit
 from askmesh.client.terms import Terms, budget_of
-from askmesh.errors import Invalid, UsageError
+from askmesh.errors import Invalid, Unavailable, UsageError
 from askmesh.limits import DEFAULT_FUEL, MIB
 from askmesh.protocol.batches import items_of
 from askmesh.protocol.jobs import cost_msat
@@ -35,7 +35,8 @@ class _Place:
 
     job_id: str
     position: int | None
-    extra_msat: int = 0
+    extra_msat: int
+    reused: bool
 
 
 class Spread:
@@ -98,8 +99,11 @@ class Spread:
     async def _admit(self, index: int, content: Content) -> None:
         try:
             entry = await self._lots.entry(index, content)
-        except UsageError as error:
-            self._fail(Entry(index, b""), "failed", Failure(code="input", message=error.message))
+        except (UsageError, Unavailable) as error:
+            code = "input" if isinstance(error, UsageError) else "unavailable"
+            self._fail(
+                Entry(index, b""), "failed", Failure(code=code, message=error.message[:2000])
+            )
             return
         if self._identity:
             entry.key = hashlib.sha256(self._identity + entry.sha256.encode()).digest()[:20]
@@ -109,9 +113,14 @@ class Spread:
         self._queue.append(entry)
 
     async def _see_to(self, lot: list[Entry]) -> None:
-        if earlier := lot[0].earlier:
-            await self._reuse(lot, earlier)
-            return
+        try:
+            await (self._reuse(lot, lot[0].earlier) if lot[0].earlier else self._run(lot))
+        except Unavailable as error:
+            failure = Failure(code="unavailable", message=f"{error.message}. {error.advice}"[:2000])
+            for entry in lot:
+                self._fail(entry, "failed", failure)
+
+    async def _run(self, lot: list[Entry]) -> None:
         began_at = self._trader.desk.clock.now()
         try:
             result = await self._allowance.spend(self._share_msat(lot), partial(self._buy, lot))
@@ -120,7 +129,7 @@ class Spread:
                 self._fail(entry, "unserved", Failure(code="out_of_budget", message=error.message))
             return
         if len(lot) == 1 and self._is_worth_more(lot[0], result):
-            lot[0].extra_msat += result.cost_msat
+            lot[0].extra_msat += result.outlay_msat
             lot[0].alone = True
             self._queue.appendleft(lot[0])
             return
@@ -131,16 +140,19 @@ class Spread:
         for entry, item in zip(lot, results, strict=False):
             self._finish(entry, item, result.id)
         if rest := lot[len(results) :]:
-            rest[0].extra_msat += 0 if results else result.cost_msat
+            rest[0].extra_msat += 0 if results else result.outlay_msat
             self._retry(rest, result)
+
+    @property
+    def _is_last(self) -> bool:
+        return self._is_read and not self._queue and len(self._running) == 1
 
     def _is_worth_more(self, entry: Entry, result: Result) -> bool:
         """An input that outgrew its share gets a larger one, though never all that others need."""
         if result.error is None or result.error.code != "out_of_budget":
             return False
-        is_last = self._is_read and not self._queue and len(self._running) == 1
         left_msat = self._allowance.left_msat
-        entry.least_msat = left_msat if is_last else min(4 * entry.given_msat, left_msat // 2)
+        entry.least_msat = left_msat if self._is_last else min(4 * entry.given_msat, left_msat // 2)
         return entry.least_msat >= 2 * entry.given_msat
 
     def _retry(self, rest: list[Entry], batch: Result) -> None:
@@ -166,7 +178,9 @@ class Spread:
 
     async def _reuse(self, lot: list[Entry], job_id: str) -> None:
         purchase = self._trader.buying.find(job_id)
-        results = await self._read(job_id, is_batch=lot[0].position is not None) if purchase else []
+        is_batch = lot[0].position is not None
+        results = await self._read(job_id, is_batch=is_batch) if purchase else []
+        had_fuel = purchase.order.job.fuel_max if purchase else 0
         had_msat = purchase.order.job.budget_msat if purchase else 0
         missing = []
         for entry in lot:
@@ -174,8 +188,8 @@ class Spread:
             fuel = self._terms.get("fuel") or DEFAULT_FUEL[self._lots.executor]
             if found and not is_worth_retrying(
                 found[0].error,
-                more_fuel=fuel > found[0].fuel_used,
-                more_budget=self._allowance.total_msat >= 2 * had_msat,
+                more_fuel=fuel > (found[0].fuel_used if is_batch else had_fuel),
+                more_budget=self._allowance.total_msat > had_msat,
             ):
                 self._finish(entry, replace(found[0], reused=True), job_id)
             else:
@@ -194,7 +208,9 @@ class Spread:
     def _finish(self, entry: Entry, result: Result, job_id: str) -> None:
         result = _with_extra(result, entry.extra_msat)
         if self._held_bytes + _size(result) > _HELD_BYTES and entry.index != self._next:
-            self._done[entry.index] = _Place(job_id, entry.position, entry.extra_msat)
+            self._done[entry.index] = _Place(
+                job_id, entry.position, entry.extra_msat, result.reused
+            )
             self._announce(result)
         else:
             self._hold(entry, result)
@@ -220,14 +236,15 @@ class Spread:
             self._held_bytes -= _size(found)
             return found
         results = await self._read(found.job_id, is_batch=found.position is not None)
-        return _with_extra(results[found.position or 0], found.extra_msat)
+        return _with_extra(
+            replace(results[found.position or 0], reused=found.reused), found.extra_msat
+        )
 
     def _share_msat(self, lot: list[Entry]) -> int:
         """No job gets the whole budget, so that one runaway cannot starve the rest."""
         total = self._allowance.total_msat
         if self._dearest_msat is None:
-            is_only = len(self._running) == 1 and not self._queue
-            share = total if is_only else total // 2
+            share = total if self._is_last else total // 2
         else:
             share = max(4 * self._dearest_msat, total // (2 * self._slots()))
         floor = 2 if self._lots.executor == "wasm" else _FEW_STEPS_MSAT  # 2, for a check
@@ -262,7 +279,10 @@ def _items(batch: Result) -> list[Result]:
 
 
 def _with_extra(result: Result, msat: int) -> Result:
-    return replace(result, cost_msat=result.cost_msat + msat) if msat else result
+    if not msat:
+        return result
+    paid_msat = None if result.paid_msat is None else result.paid_msat + msat
+    return replace(result, cost_msat=result.cost_msat + msat, paid_msat=paid_msat)
 
 
 def _size(result: Result) -> int:

@@ -44,6 +44,7 @@ class LlmExecutor:
             outcome.output = "".join(streamed).encode()
         outcome.usage = reply.usage
         if outcome.output != reply.turn.content.encode():
+            outcome.output = b""  # it is not paid for
             raise JobFailed(
                 "model", "the model took back a part of its reply after it was streamed"
             )

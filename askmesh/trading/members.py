@@ -7,6 +7,7 @@ from collections.abc import Callable
 from askmesh.errors import UsageError
 from askmesh.limits import MAX_EVENT_BYTES, MAX_MEMBERS
 from askmesh.ports import Clock
+from askmesh.protocol import frames
 from askmesh.protocol.events import Event
 from askmesh.protocol.keys import Keys
 from askmesh.protocol.nip19 import decode_key
@@ -79,10 +80,6 @@ class Members:
     def is_provisional(self) -> bool:
         return self.event is not None and self.event.created_at == 0
 
-    def confirm(self) -> None:
-        """The relays have been read, so a roster that is still provisional stands."""
-        self._amend(lambda roster: roster)
-
     def invite(self, ticket: str, expires_at: int) -> None:
         def add(roster: Roster) -> Roster:
             now = self.clock.stamp()
@@ -135,10 +132,10 @@ class Members:
         with transaction(self.db):
             event = self._shelf.get(self.founder)
             old = Roster.decode(event.content) if event else Roster()
-            if (new := change(old)) != old or event is None or event.created_at == 0:
+            if (new := change(old)) != old or event is None:
                 created_at = max(self.clock.stamp(), event.created_at + 1 if event else 0)
                 event = sign_roster(self._keys, new, created_at)
-                if len(event.encode()) > MAX_EVENT_BYTES:
+                if len(frames.encode("EVENT", event)) > MAX_EVENT_BYTES:
                     raise UsageError("the roster is too large for a relay", "Remove a member.")
                 self._shelf.put(self.founder, event)
         self._adopt(event)

@@ -226,7 +226,9 @@ class Selling(Driver[Sale, Input, Effect]):
                 Entry(now, job.id, "end", {"status": done.status, "cost_msat": done.cost_msat})
             )
             log.info("%s job %s", job.executor, done.status, extra={"job": job.id})
-            self._use(new.account, done.cost_msat)
+            # A stranger who provokes failures that are not billed still uses the quota up.
+            burnt_msat = cost_msat(done.fuel_used, new.rate) if new.account == _STRANGERS else 0
+            self._use(new.account, max(done.cost_msat, burnt_msat))
             if work := self.works.get(key):
                 work.is_void = True  # at once, or it could add to the journal that is being deleted
 

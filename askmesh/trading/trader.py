@@ -146,9 +146,7 @@ class Trader:
 
     def _on_online(self) -> None:
         members = self.desk.members
-        if members.is_provisional:
-            members.confirm()
-        elif members.is_founder and members.event:
+        if members.is_founder and members.event and not members.is_provisional:
             self.desk.relay.send(members.event)
         if self.offering:
             self.offering.renew()

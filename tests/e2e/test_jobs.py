@@ -14,7 +14,7 @@ from askmesh.settings.file import update_toml
 from askmesh.trading import ledger
 from tests.support.cli import COUNT, ECHO, until
 from tests.support.model import ModelServer, Say
-from tests.support.programs import SPIN, TRAP, chain, finish, wasm_child
+from tests.support.programs import MOODY, SPIN, TRAP, chain, finish, wasm_child
 
 
 @pytest.mark.parametrize("size", [0, 64, 16 * 1024, 16 * 1024 + 1, 65_500, 3_000_000])
@@ -251,3 +251,10 @@ async def test_a_deny_rule_bites_as_soon_as_it_is_saved():
         update_toml(node.home / "config.toml", {"oversight": {"deny": [{"tool": "calc"}]}})
         await until(lambda: "applied" in node.log.read_text())
         assert (await client.agent("Add.", plan=plan)).status == "failed"
+
+
+async def test_a_program_that_an_agent_runs_is_paid_for_when_it_times_out(mesh_client):
+    plan = [{"action": "run_wasm", "input": {"module": MOODY.decode(), "input": "Loop"}}]
+    await mesh_client.run(MOODY, to="node-1")  # compiles it
+    result = await mesh_client.agent("Go.", plan=plan, timeout_s=2, to="node-1")
+    assert (result.error.code, result.fuel_used > 501) == ("timeout", True)

@@ -102,3 +102,11 @@ async def test_a_rerun_does_not_pay_again_to_run_out_of_the_same_budget(mesh_cli
     (again,) = await collect(mesh_client.map(MOODY, [b"Loop"], budget_msat=3, key="starved"))
     (richer,) = await collect(mesh_client.map(MOODY, [b"Loop"], budget_msat=6, key="starved"))
     assert (again, again.reused, richer.cost_msat) == (first, True, 6)
+
+
+async def test_the_first_agent_does_not_get_the_whole_budget(mesh_client):
+    plan = [{"action": "calc", "input": {"expression": "1"}}] * 20
+    results = await collect(
+        mesh_client.agent_each("Go.", ["a", "b", "c"], plan=plan, budget_msat=12_000)
+    )
+    assert results[0].cost_msat <= 6000 and results[1].seller

@@ -3,8 +3,8 @@
 from askmesh import Client, membership
 from askmesh.home import Home
 from askmesh.node.hub.server import Hub
+from askmesh.settings.file import update_toml
 from askmesh.settings.hub import HubSettings
-from tests.support.cli import until
 
 
 async def test_a_founder_restored_from_its_key_finds_its_members_again(tmp_path):
@@ -16,8 +16,15 @@ async def test_a_founder_restored_from_its_key_finds_its_members_again(tmp_path)
             await membership.join(friend, str(ticket), "friend")
         restored.create(first.keys)
         await membership.found(restored, "again", [hub.relay_url], [], None)
+        async with Hub(HubSettings(listen="127.0.0.1:0"), tmp_path / "new", lambda _: None) as new:
+            update_toml(restored.config, {"mesh": {"relays": [new.relay_url]}})
+            async with Client(restored.path) as client:  # an empty relay proves nothing
+                await client.connected()
+        update_toml(restored.config, {"mesh": {"relays": [hub.relay_url]}})
         async with Client(restored.path) as client:
-            await until(client.trader.online.is_set)
+            await membership.recover(
+                client.trader.desk.members, first.keys, client.session.settings.mesh
+            )
             assert list(client.trader.desk.members.roster.members.values()) == ["founder", "friend"]
 
 

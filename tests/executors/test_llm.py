@@ -34,7 +34,8 @@ class Run(SimpleNamespace):
                 await LlmExecutor(ask.models).run(LlmTask(turns=(QUESTION,), **fields), self)
             except JobFailed as failure:
                 self.error = failure.code
-        assert self.streamed == self.outcome.output
+        is_taken_back = self.error == "model" and not self.outcome.output
+        assert is_taken_back or self.streamed == self.outcome.output
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ async def test_tool_calls_are_passed_through(run):
 
 
 @pytest.mark.parametrize(
-    ("retry", "error", "output"), [("It is 42", None, b"It is 42"), ("42", "model", b"It is")]
+    ("retry", "error", "output"), [("It is 42", None, b"It is 42"), ("42", "model", b"")]
 )
 async def test_a_retry_may_only_continue_what_was_streamed(run, retry, error, output):
     await run([Raw([sse(delta(content="It is")), run.first_event], hang_up=True), retry])

@@ -41,7 +41,7 @@ async def home(tmp_path, hub):
     home.create(ALICE)
     await membership.found(home, "alice", [hub.relay_url], [hub.blossom_url], None)
     async with open_members(home, home.read_settings()) as members:
-        members.confirm()
+        members.found({ALICE.public: "alice", "0" * 64: "other"})
     return home
 
 

@@ -11,6 +11,7 @@ from askmesh.executors.agent.plan_pilot import References
 from askmesh.executors.agent.scope import Scope
 from askmesh.executors.agent.steps import Call, Decision, Done, clip
 from askmesh.executors.models.base import Model, Request
+from askmesh.executors.models.prompts import record
 from askmesh.protocol.agent import Criterion, Goal, ToolUse
 from askmesh.protocol.chat import JsonObject, Turn
 from askmesh.protocol.progress import RunEvent
@@ -137,14 +138,6 @@ def _findings(reply: str) -> list[_Finding]:
 
 
 def _schema(count: int) -> JsonObject:
-    def strictly(properties: JsonObject) -> JsonObject:
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": list(properties),
-            "additionalProperties": False,
-        }
-
-    finding = strictly({"evidence": {"type": "string"}, "met": {"type": "boolean"}})
+    finding = record(evidence={"type": "string"}, met={"type": "boolean"})
     verdicts: JsonObject = {"type": "array", "items": finding, "minItems": count, "maxItems": count}
-    return strictly({"verdicts": verdicts})
+    return record(verdicts=verdicts)

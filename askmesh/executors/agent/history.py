@@ -10,7 +10,7 @@ from askmesh.errors import Invalid
 from askmesh.executors.agent.scope import Scope
 from askmesh.executors.agent.steps import clip
 from askmesh.executors.agent.tools.notes import MAX_NOTES, NoteKey, NoteText
-from askmesh.executors.models.base import Model, Request
+from askmesh.executors.models.base import BYTES_PER_TOKEN, Model, Request
 from askmesh.limits import MIB
 from askmesh.ports import Blobs
 from askmesh.protocol.bodies import Body
@@ -18,7 +18,6 @@ from askmesh.protocol.chat import Turn
 from askmesh.protocol.wire import Text, Wire
 
 MAX_CONVERSATION_BYTES = 16 * MIB
-CHARS_PER_TOKEN = 3  # fewer than in prose, since JSON and numbers take more tokens
 TOKENS_PER_TURN = 8
 MAX_SUMMARY_TOKENS = 2000
 
@@ -70,7 +69,7 @@ class _Group:
 
 
 def estimate_tokens(text: str) -> int:
-    return len(text.encode()) // CHARS_PER_TOKEN
+    return len(text.encode()) // BYTES_PER_TOKEN
 
 
 def _tokens(turn: Turn) -> int:
@@ -123,7 +122,7 @@ class History:
         while others and kept_tokens + others[-1].tokens <= room // 2:
             kept_tokens += others.pop().tokens
         record = "".join(_transcribe(turn) for turn in _turns_of(others)).encode()
-        part_bytes = max(window // 2, 256) * CHARS_PER_TOKEN
+        part_bytes = max(window // 2, 256) * BYTES_PER_TOKEN
         most_tokens = max(min(room // 4, MAX_SUMMARY_TOKENS), 16)
         for at in range(0, len(record), part_bytes):
             part = record[at : at + part_bytes].decode(errors="ignore")
@@ -131,7 +130,7 @@ class History:
             request = Request([_SUMMARISE, turn], max_tokens=most_tokens)
             said = await scope.consult(f"summary {step}.{at}", model, request)
             summary = said.reply.turn.content or self._summary
-            self._summary = clip(summary, most_tokens * 2 * CHARS_PER_TOKEN)
+            self._summary = clip(summary, most_tokens * 2 * BYTES_PER_TOKEN)
         dropped = {id(group) for group in others}
         self._keep([group for group in self._groups if id(group) not in dropped])
 

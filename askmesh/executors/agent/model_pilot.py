@@ -33,6 +33,7 @@ class ModelPilot:
         self._turn = Turn(role="assistant")
         self._problem: str | None = None
         self._broken_replies = 0
+        self._was_useful = False
         # With nothing to call, or only the answer's form to mend, the server can enforce the form.
         self._answer_only = scope.contract is not None and len(self._specs) == 1
 
@@ -70,11 +71,13 @@ class ModelPilot:
                 self._answer_only = True
         if first.step.action == "finish" and first.failed and not self._scope.contract:
             self._problem = self._problem or first.step.observation
+        self._was_useful |= not all(done.failed for done in results)
         self._broken_replies = self._broken_replies + 1 if self._problem else 0
         if self._broken_replies == MAX_BROKEN_REPLIES:
             self._scope.context.meter.require(STEP_FUEL)  # scarce fuel is what cuts a reply short
             message = f"{MAX_BROKEN_REPLIES} replies in a row were unusable: {self._problem}"
-            raise JobFailed("model", message)
+            # A model that has been of use is not the node's fault, or a prompt could get work free.
+            raise JobFailed("limit" if self._was_useful else "model", message)
 
     def retry(self, reasons: str, *, reformat: bool = False) -> bool:
         self._history.add(Turn(role="user", content=reasons))

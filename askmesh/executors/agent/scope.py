@@ -1,5 +1,6 @@
 """What the parts of one run share."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -34,6 +35,7 @@ class Scope:
     """None when a plan decides."""
     skills: Mapping[str, Skill] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    sandbox_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def page_chars(self) -> int:

@@ -82,14 +82,14 @@ class Transcript:
     def check_size(self) -> None:
         if self._trace_bytes > MAX_TRACE_BYTES:
             raise JobFailed("limit", f"the trace is over {MAX_TRACE_BYTES // MIB} MiB")
-        if self._kept_chars > MAX_KEPT_CHARS:
-            raise JobFailed("limit", f"the tools' outputs are over {MAX_KEPT_CHARS // MIB} MiB")
 
     def _observation(self, output: str, hint: str) -> str:
         """The first page. The rest is kept where `fetch_blob` finds it."""
         page = output[: self._scope.page_chars]
         if len(page) < len(output):
             self._kept_chars += len(output)
+            if self._kept_chars > MAX_KEPT_CHARS:
+                raise JobFailed("limit", f"the tools' outputs are over {MAX_KEPT_CHARS // MIB} MiB")
             digest = self._scope.files.keep(output)
             page += f"\n[cut from {len(output)} characters"
             if self._scope.grant.refusal("fetch_blob") is None:

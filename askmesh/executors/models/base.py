@@ -9,6 +9,8 @@ from askmesh.ports import Meter
 from askmesh.protocol.chat import JsonObject, Reply, Steering, ToolSpec, Turn
 from askmesh.protocol.offers import ModelOffer
 
+BYTES_PER_TOKEN = 3  # English runs at about 4, so an estimate errs high
+
 OnText = Callable[[Literal["output", "reasoning"], str], None]
 
 

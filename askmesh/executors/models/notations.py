@@ -10,7 +10,7 @@ from typing import Protocol
 from pydantic import JsonValue
 from pydantic_core import from_json, to_json
 
-from askmesh.executors.models.prompts import unfence
+from askmesh.executors.models.prompts import record, unfence
 from askmesh.protocol.chat import JsonObject, ToolSpec
 
 FINISH = "finish"
@@ -59,8 +59,8 @@ class JsonNotation:
             parameters = from_json(moved)
             if isinstance(own := parameters.pop("$defs", None), dict):
                 definitions.update((f"t{number}_{name}", part) for name, part in own.items())
-            choices.append(_record(name={"const": tool.name}, input=parameters))
-        schema = _record(thought={"type": "string"}, action={"anyOf": choices})
+            choices.append(record(name={"const": tool.name}, input=parameters))
+        schema = record(thought={"type": "string"}, action={"anyOf": choices})
         return {**schema, "$defs": definitions} if definitions else schema
 
     def write(self, action: Action) -> str:
@@ -121,15 +121,6 @@ class TextNotation:
 
     def attempted(self, text: str) -> bool:
         return re.search(self._LABEL, text) is not None
-
-
-def _record(**properties: JsonValue) -> JsonObject:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
 
 
 def _leading_json(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pydantic import JsonValue
 from pydantic_core import to_json
 
 from askmesh.errors import JobFailed
@@ -29,3 +30,13 @@ def unfence(text: str) -> str:
     if bare.startswith("```") and bare.endswith("```"):
         return bare[3:-3].removeprefix("json").strip()
     return text
+
+
+def record(**properties: JsonValue) -> JsonObject:
+    """The schema of an object with just these fields."""
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }

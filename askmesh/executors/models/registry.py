@@ -88,15 +88,15 @@ class Models:
 
     def pick(
         self,
-        *wanted_names: str | None,
+        wanted: str | None = None,
+        *,
         needs: Collection[str] = (),
         avoid_family: str | None = None,
     ) -> Model:
-        """The first model that is named, or else the first that is capable.
+        """The model that is named, or else the first that is capable.
 
         A named model is never replaced by another. `avoid_family` is only a preference.
         """
-        wanted = next(filter(None, wanted_names), None)
         found = list(self._served.values())
         if not found:
             raise JobFailed("model", "this node has no model")

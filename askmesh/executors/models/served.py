@@ -10,7 +10,7 @@ from functools import partial
 from askmesh.errors import JobFailed
 from askmesh.executors.models import health
 from askmesh.executors.models.anthropic import Anthropic
-from askmesh.executors.models.base import OnText, Request
+from askmesh.executors.models.base import BYTES_PER_TOKEN, OnText, Request
 from askmesh.executors.models.dialect import Dialect, json_body
 from askmesh.executors.models.draft import Draft, Stop
 from askmesh.executors.models.ecash import Purse
@@ -27,7 +27,6 @@ from askmesh.settings.models import ModelSettings
 
 RETRY_WAITS_S = (0.25, 0.75, 2.0)
 MAX_RETRY_AFTER_S = 60
-BYTES_PER_TOKEN = 3  # English runs at about 4, so an estimate errs high
 MIN_OUTPUT_TOKENS = 16
 DEFAULT_CONTEXT_TOKENS = 32_768
 SMALLEST_WINDOW_TOKENS = 1024
@@ -90,7 +89,7 @@ class ServedModel:
             with meter.reserve((input_tokens + max_tokens) * price):
                 turn = await self._persist(call)
         except asyncio.CancelledError:
-            if call.draft.size_bytes():  # what was streamed is not free for being cancelled
+            if call.is_with_server:  # what it has read or written is not free for being cancelled
                 meter.charge(min(self._fuel(call.usage()), meter.remaining))
             raise
         usage = call.usage()
@@ -119,7 +118,7 @@ class ServedModel:
             try:
                 turn = await self._attempt(call, controls)
             except Fault as fault:
-                call.draft = call.dialect.draft()
+                call.draft, call.is_with_server = call.dialect.draft(), False
                 if field := _refused_field(fault, controls.keys() - refused):
                     refused |= {field}
                     continue
@@ -146,6 +145,7 @@ class ServedModel:
         live = request.output_schema is None
         on_progress = partial(call.teller.notice, draft) if live else lambda: None
         body = json_body(call.prompt, controls)
+        call.is_with_server = True
         try:
             await self._server.exchange(call.dialect.route, body, draft, on_progress)
         finally:
@@ -169,6 +169,7 @@ class _Call:
     max_tokens: int
     teller: Teller
     draft: Draft
+    is_with_server: bool = False
 
     def usage(self) -> Usage:
         """The server's counts, and a high estimate for any that it left out."""

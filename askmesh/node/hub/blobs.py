@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from askmesh.errors import StorageError
-from askmesh.limits import DAY_S, MIB
+from askmesh.limits import DAY_S, MAX_TIMEOUT_S, MIB
 from askmesh.node.hub.database import connect
 from askmesh.planes.blobs.incoming import Incoming
 from askmesh.settings.hub import HubSettings
@@ -75,10 +75,11 @@ class BlobShelf:
 
     @contextlib.contextmanager
     def room_for(self, size: int, *, stranger: bool, now: int) -> Iterator[None]:
-        """Hold space while an upload arrives. A blob that nobody has fetched never makes way."""
+        """Hold space while an upload arrives. A blob that nobody has fetched is kept for a week."""
         needed = _on_disk(size)
         while self._used[stranger] + needed > self._quota[stranger]:
             spare = self._unused(stranger, fetched=True, since=now - IN_USE_S)
+            spare = spare or self._unused(stranger, fetched=False, since=now - MAX_TIMEOUT_S)
             if not spare or needed > self._quota[stranger]:
                 setting = "stranger_blobs_mb" if stranger else "blobs_mb"
                 raise NoRoom(f"the hub has no room; its operator can raise hub.{setting}")

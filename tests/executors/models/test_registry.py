@@ -25,13 +25,13 @@ async def test_a_job_gets_the_named_model_or_else_a_capable_one():
             "default": local("qwen3:8b"),
         }
     )
-    assert models.pick().offer.name == models.pick(None, "qwen3:8b").offer.name == "default"
-    assert models.pick("big", "default").offer.family == "llama"
+    assert models.pick().offer.name == models.pick("qwen3:8b").offer.name == "default"
+    assert models.pick("big").offer.family == "llama"
     assert models.pick(needs=["code"]).offer.name == "big"
     assert models.pick(avoid_family="qwen").offer.name == "big"
     assert models.pick(needs=["code"], avoid_family="llama").offer.name == "big"
     with pytest.raises(JobFailed, match="no model gpt; it has default, big"):
-        models.pick("gpt", "default")
+        models.pick("gpt")
     with pytest.raises(JobFailed, match="default lacks one of the capabilities code"):
         models.pick("default", needs=["code"])
     with pytest.raises(JobFailed, match="has no model"):

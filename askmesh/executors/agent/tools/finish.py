@@ -1,14 +1,11 @@
 """`finish`: the answer, held to the job's output contract."""
 
-import re
-
 from pydantic import JsonValue
 from pydantic_core import to_json
 
 from askmesh.executors.agent.tools.base import Arguments, Tool, ToolError, Use
+from askmesh.executors.models.prompts import unfence
 from askmesh.protocol.references import as_text
-
-_FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL)
 
 
 class Finish(Arguments):
@@ -23,8 +20,7 @@ async def _finish(arguments: Finish, use: Use) -> str:
         if use.scope.model and (arguments.answer is None or not answer.strip()):
             raise ToolError("the answer is empty")
         return answer
-    fenced = _FENCED.fullmatch(answer.strip())
-    document = fenced[1].strip() if fenced else answer
+    document = unfence(answer)
     if contract.problem(document) is None:
         return document
     # Under a schema for a string, the answer is the value and not yet its JSON.

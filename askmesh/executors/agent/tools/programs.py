@@ -1,5 +1,6 @@
 """`run_python` and `run_wasm`: programs in this node's sandbox, on the agent's own fuel."""
 
+import asyncio
 from collections.abc import Collection
 from functools import partial
 
@@ -87,10 +88,19 @@ async def _run_wasm(sandbox: Sandbox, arguments: RunWasm, use: Use) -> str:
 async def _run(sandbox: Sandbox, task: WasmTask, use: Use) -> str:
     context = use.scope.context
     allowance = max(1, min(MAX_RUN_FUEL, context.meter.remaining // use.side_by_side))
-    with context.meter.reserve(allowance):
-        run = await sandbox.run(
-            task, context.blobs, allowance * WASM_FUEL_PER_FUEL, context.off_the_clock
+    burnt = [0]
+    try:
+        with context.meter.reserve(allowance):
+            async with use.scope.sandbox_turn:  # one at a time, since the job holds one slot
+                fuel = allowance * WASM_FUEL_PER_FUEL
+                run = await sandbox.run(
+                    task, context.blobs, fuel, context.off_the_clock, burnt.append
+                )
+    except asyncio.CancelledError:
+        context.meter.charge(
+            min(allowance, context.meter.remaining, burnt[-1] // WASM_FUEL_PER_FUEL)
         )
+        raise
     if run.error and run.error.code in SELLER_FAULTS:
         raise JobFailed(run.error.code, run.error.message)
     use.spend(min(allowance, -(-run.fuel_used // WASM_FUEL_PER_FUEL)))
