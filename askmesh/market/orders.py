@@ -38,6 +38,8 @@ class Order:
     """Whether this is one run of a verified job, to be paid only after a ruling."""
     avoid: tuple[str, ...] = ()
     is_batch: bool = False
+    has_effects: bool = False
+    """Whether a second run could repeat what the first has done."""
     offers_tools: bool = False
     """Whether a model may reply with calls of the buyer's tools, in place of an answer."""
 
@@ -81,5 +83,6 @@ def order_for(job: Job, task: Task, label: str = "", part_of: str | None = None)
         text[:_LABEL_CHARS],
         task.output_schema,
         part_of=part_of,
+        has_effects=isinstance(task, AgentTask) and task.may_have_effects,
         offers_tools=offers_tools,
     )

@@ -13,6 +13,7 @@ from askmesh.market.purchase import (
     MarkCrowded,
     MarkSilent,
     Publish,
+    Purchase,
 )
 from askmesh.market.turn import Turn
 from askmesh.protocol.asks import Ask, sign_ask
@@ -92,9 +93,7 @@ def _ask(turn: Turn) -> None:
     purchase, job = turn.purchase, turn.job
     skip = {*purchase.refusals, *([purchase.award.seller] if purchase.award else [])}
     candidates = turn.view.directory.shortlist(purchase.order, skip, turn.view.stamp)
-    if job.pay == "cashu" and (purchase.award or purchase.at_risk_msat):
-        candidates = []  # the budget is locked to the first seller
-    if not candidates:
+    if not candidates or _is_bound(purchase):
         _find_nobody(turn)
         return
     # Agents give up their slots while they wait, so only their seller knows whether it is full.
@@ -114,6 +113,15 @@ def _ask(turn: Turn) -> None:
         trade, ask = _new_round(turn, bid, [one.seller for one in with_room])
         purchase.auction = Auction(trade, ask, turn.now + QUOTE_WINDOW_S, tuple(with_room))
         turn.wake(purchase.auction.closes_at)
+
+
+def _is_bound(purchase: Purchase) -> bool:
+    """Whether the job must stay with its first seller, which has its ecash or may have acted."""
+    award, fallback = purchase.award, purchase.fallback
+    if purchase.order.job.pay == "cashu" and (award or purchase.at_risk_msat):
+        return True
+    has_run = (award and award.run is not None) or (fallback and fallback.fuel_used)
+    return purchase.order.has_effects and bool(has_run)
 
 
 def _await_room(turn: Turn) -> None:

@@ -15,6 +15,23 @@ MAX_CALLS_PER_STEP = 128
 MAX_CRITERIA = 32
 MAX_ATTEMPTS = 5
 
+_REPEATABLE_TOOLS = frozenset(
+    (
+        "calc",
+        "sha256",
+        "regex_search",
+        "fetch_blob",
+        "run_python",
+        "run_wasm",
+        "sub_ask",
+        "finish",
+        "notes_read",
+        "notes_write",
+        "read_skill",
+        "web_search",
+    )
+)
+
 OnFlag = Literal["record", "ask", "halt"]
 
 
@@ -171,6 +188,11 @@ class AgentTask(Wire):
         planned = [call for step in self.plan.steps for call in calls_of(step)] if self.plan else []
         actions = {call.action for call in (*planned, *self.checks)}
         return "python" if "run_python" in actions else None
+
+    @property
+    def may_have_effects(self) -> bool:
+        """Whether it asks for any tool that could change the world outside the job."""
+        return not _REPEATABLE_TOOLS.issuperset(self.tools or ())
 
     @property
     def needs_model(self) -> bool:

@@ -25,3 +25,10 @@ def test_only_a_call_of_a_tool_that_was_offered_escapes_the_schema(task, binding
     reply = Reply(turn=turn, stop="tool_calls", usage=Usage(), model="m")
     result = Result("", task.executor, "completed", reply=reply)
     assert order_for(make_job(), task).binding_schema(result) == binding
+
+
+@pytest.mark.parametrize(
+    ("tools", "has_effects"), [(None, False), (("calc",), False), (("*",), True), (("mail",), True)]
+)
+def test_only_built_in_tools_are_safe_to_run_again_elsewhere(tools, has_effects):
+    assert order_for(make_job(), AgentTask(task="Go.", tools=tools)).has_effects == has_effects

@@ -1,6 +1,7 @@
 """One misfortune at a time. Each story also ends with a check of every invariant."""
 
 from asyncio import gather, sleep
+from dataclasses import replace
 
 import pytest
 
@@ -440,3 +441,18 @@ def test_a_job_leaves_a_seller_that_is_removed(stage):
         members.roster = Roster(members=rest, removed=(removed.keys.public,))
         assert (await result).seller in rest
         assert ledger(removed, "sell") == [("void", 0)]
+
+
+def test_an_agent_with_outside_tools_waits_for_its_own_seller(stage):
+    stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        order = stage.laptop.order(Script(seconds=5, steps=((), ())))
+        result = stage.client.buy(replace(order, has_effects=True))
+        await sleep(2)
+        seller = stage.seller_of(order.job.id)
+        seller.start("node").kill()
+        await sleep(60)
+        seller.start("node")
+        assert (await result).seller == seller.keys.public
