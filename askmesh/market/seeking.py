@@ -46,6 +46,9 @@ def seek(turn: Turn) -> None:
         _wait_or_give_up(turn, "a relay", f"no relay can be reached: {view.trouble}")
     elif purchase.auction:
         _judge(turn, purchase.auction)
+    elif _is_too_late(turn):
+        what = purchase.waiting_for or "a node with room"
+        turn.give_up("unserved", "no_seller", f"nearly all its time passed waiting for {what}")
     elif turn.is_due(purchase.retry_at):
         _ask(turn)
 
@@ -104,7 +107,9 @@ def _ask(turn: Turn) -> None:
         if (may_fit or turn.view.directory.has_room(one, turn.now)) and _is_trusted(turn, one)
     ]
     if not with_room:
-        _await_room(turn)
+        purchase.answered = True
+        turn.effects.append(AwaitRoom())
+        turn.wake(turn.now + _LONGEST_RETRY_S)
     elif purchase.round == 0 and job.pay == "tab" and not (job.parent or with_room[0].silent):
         trade, ask = _new_round(turn, with_room[0].rate, [])
         _award(turn, trade, ask, with_room[0], patient=len(candidates) == 1, lock=None)
@@ -124,16 +129,11 @@ def _is_bound(purchase: Purchase) -> bool:
     return purchase.order.has_effects and bool(has_run)
 
 
-def _await_room(turn: Turn) -> None:
-    """A job that began with almost no time left would only be paid for and then time out."""
+def _is_too_late(turn: Turn) -> bool:
+    """A job that full nodes have put off this long would only be paid for and then time out."""
     purchase = turn.purchase
-    purchase.answered = True
-    too_late_at = purchase.deadline - _LAST_SHARE * turn.job.timeout_s
-    if purchase.award is None and not purchase.started and turn.is_due(too_late_at):
-        turn.give_up("unserved", "no_seller", "the nodes were full for nearly all of its time")
-    else:
-        turn.effects.append(AwaitRoom())
-        turn.wake(turn.now + _LONGEST_RETRY_S)
+    is_put_off = purchase.answered and purchase.award is None and not purchase.started
+    return is_put_off and turn.is_due(purchase.deadline - _LAST_SHARE * turn.job.timeout_s)
 
 
 def _new_round(turn: Turn, bid: int, sellers: list[str]) -> tuple[str, Event]:
