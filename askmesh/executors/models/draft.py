@@ -1,6 +1,7 @@
 """A reply as it arrives, in no provider's dialect, and the checks that it arrived whole."""
 
 import secrets
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,7 +25,7 @@ class CallDraft:
     extra: JsonValue = None
 
 
-class Draft:
+class Draft(ABC):
     """Each API has a subclass that reads its events into these fields."""
 
     def __init__(self, model: str, starts_thinking: bool) -> None:
@@ -46,11 +47,11 @@ class Draft:
         if whole:
             self.stop = self.stop or "end"
 
-    def _read(self, data: bytes) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _read(self, data: bytes) -> None: ...
 
-    def _echo(self) -> JsonValue:
-        raise NotImplementedError
+    @abstractmethod
+    def _echo(self) -> JsonValue: ...
 
     def open_call(self) -> CallDraft:
         if len(self.calls) == MAX_CALLS:
