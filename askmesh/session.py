@@ -11,7 +11,7 @@ from askmesh.planes.blobs.store import BlobStore
 from askmesh.planes.clock import SystemClock
 from askmesh.planes.relay.pool import RelayPool
 from askmesh.planes.settlement.tab import Tab
-from askmesh.ports import Sandbox, Settlement, Trade
+from askmesh.ports import Sandbox, Settlement
 from askmesh.protocol.wire import Pay
 from askmesh.settings.file import Settings
 from askmesh.storage.database import connect
@@ -82,7 +82,7 @@ class Session:
 
         desk = self.trader.desk
         cashu = Cashu(self.wallet, desk.keys, self.settings.payments, desk.clock)
-        cashu.on_taken = self._on_taken
+        cashu.on_taken = self.trader.buying.on_taken
         desk.spawn(cashu.tend())
         return cashu
 
@@ -94,6 +94,3 @@ class Session:
 
     def _settlement(self, pay: Pay) -> Settlement:
         return self.cashu if pay == "cashu" else Tab()
-
-    def _on_taken(self, trade: Trade, msat: int) -> bool:
-        return self.trader.buying.on_taken(trade, msat)

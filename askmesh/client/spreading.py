@@ -60,14 +60,14 @@ class Spread:
         self._changed = asyncio.Event()
 
     async def results(self, inputs: Iterable[Content]) -> AsyncGenerator[Result]:
-        fresh: Iterator[tuple[int, Content]] | None = enumerate(inputs)
+        fresh = enumerate(inputs)
         try:
-            while fresh or self._queue or self._running or self._done:
+            while not self._is_read or self._queue or self._running or self._done:
                 self._changed.clear()
                 for task in [task for task in self._running if task.done()]:
                     self._running.remove(task)
                     task.result()
-                fresh = await self._launch(fresh)
+                await self._launch(fresh)
                 if self._next not in self._done and self._running:
                     await self._changed.wait()
                 while self._next in self._done:
@@ -77,16 +77,14 @@ class Spread:
                 task.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
 
-    async def _launch(
-        self, fresh: Iterator[tuple[int, Content]] | None
-    ) -> Iterator[tuple[int, Content]] | None:
-        """Fill the mesh's slots. Gives back the inputs, or None once they have run out."""
+    async def _launch(self, fresh: Iterator[tuple[int, Content]]) -> None:
+        """Fill the mesh's slots."""
         while len(self._running) < self._width():
             if self._next in self._done and len(self._done) > _UNREAD_RESULTS:
                 break
-            while fresh and not self._lots.is_enough(self._queue):
+            while not self._is_read and not self._lots.is_enough(self._queue):
                 if (numbered := next(fresh, None)) is None:
-                    fresh, self._is_read = None, True
+                    self._is_read = True
                 else:
                     await self._admit(*numbered)
             if not self._queue:
@@ -94,7 +92,6 @@ class Spread:
             task = asyncio.create_task(self._see_to(self._lots.take(self._queue)))
             task.add_done_callback(lambda _: self._changed.set())
             self._running.add(task)
-        return fresh
 
     async def _admit(self, index: int, content: Content) -> None:
         try:

@@ -22,6 +22,10 @@ class Failure(Wire):
         return cls(code=error.code, message=error.message[:2000])
 
 
+def cancellation() -> Failure:
+    return Failure(code="cancelled", message="cancelled by the buyer")
+
+
 class Flag(Wire):
     detector: Name
     severity: Literal["low", "medium", "high"]

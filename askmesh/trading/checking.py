@@ -16,7 +16,7 @@ from askmesh.market.verdicts import Finding, judge
 from askmesh.ports import Sandbox
 from askmesh.protocol.comparing import is_repeatable
 from askmesh.protocol.progress import RunEvent
-from askmesh.protocol.reports import Failure
+from askmesh.protocol.reports import Failure, cancellation
 from askmesh.protocol.results import Result
 from askmesh.protocol.wasm import WasmTask
 from askmesh.trading.buying import Buying
@@ -158,7 +158,7 @@ class _Check:
     def _undecided(self) -> Ending:
         first, *others = self._results
         if self._is_cancelled:
-            return Ending("cancelled", Failure(code="cancelled", message="cancelled by the buyer"))
+            return Ending("cancelled", cancellation())
         if others and others[0].status == "unserved" and others[0].error:
             message = f"verifying needs a second seller: {others[0].error.message}"[:2000]
             return Ending("unserved", Failure(code="no_seller", message=message))

@@ -17,7 +17,7 @@ from askmesh.ports import Child, Executor, Outcome, Trade
 from askmesh.protocol.jobs import TASK_TYPES, Task, cost_msat
 from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.questions import Question
-from askmesh.protocol.reports import Failure
+from askmesh.protocol.reports import Failure, cancellation
 from askmesh.protocol.results import Result
 from askmesh.protocol.wire import ExecutorName
 from askmesh.settings.file import Settings
@@ -38,7 +38,6 @@ _BLOB_PATIENCE_S = 1.0  # then the job is better off on another node
 _SETUP_REPORT_S = 10.0
 NO_DISK = "it cannot write to its disk"
 _BUSY = "its slots are busy"
-_CANCELLED = Failure(code="cancelled", message="cancelled by the buyer")
 
 
 @dataclass(slots=True)
@@ -139,7 +138,7 @@ class Work:
                 overdue = Failure(
                     code="timeout", message=f"it ran for over {self.job.timeout_s:g} s"
                 )
-                return _CANCELLED if self._is_stopped else overdue
+                return cancellation() if self._is_stopped else overdue
             case Invalid():
                 return Failure(code="invalid_job", message=error.message[:2000])
             case Unavailable() | StorageError():
