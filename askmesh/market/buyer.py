@@ -91,7 +91,7 @@ def _note(turn: Turn, signal: Input) -> None:
             purchase.cancelled_at = purchase.nudge_at = turn.now
             turn.effects += [CancelRuns()] if purchase.is_checking else []
         case Concluded():
-            purchase.paid_msat = signal.paid_msat
+            purchase.paid_msat, purchase.at_risk_msat = signal.paid_msat, signal.at_risk_msat
             turn.end(signal.ending)
 
 

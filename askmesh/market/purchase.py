@@ -166,6 +166,7 @@ class Concluded:
 
     ending: Ending
     paid_msat: int
+    at_risk_msat: int
 
 
 @passing

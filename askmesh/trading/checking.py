@@ -75,7 +75,8 @@ class _Check:
             paid_msat += (self._buying.find(result.id) or run).paid_msat
         runs = tuple(result.id for result in self._results)
         ending = _ending(self._runs[finding.stands.id]) if finding.stands else self._undecided()
-        return Concluded(replace(ending, runs=runs), paid_msat)
+        at_risk_msat = sum(result.at_risk_msat for result in self._results)
+        return Concluded(replace(ending, runs=runs), paid_msat, at_risk_msat)
 
     async def _run_twice(self, *, side_by_side: bool) -> None:
         seller: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()

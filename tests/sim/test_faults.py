@@ -456,3 +456,17 @@ def test_an_agent_with_outside_tools_waits_for_its_own_seller(stage):
         await sleep(60)
         seller.start("node")
         assert (await result).seller == seller.keys.public
+
+
+def test_a_verified_job_reports_the_ecash_that_its_runs_left_locked(stage):
+    nodes = stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def story():
+        _, result = stage.buy(SLOW, pay="cashu", verify="dual", timeout_s=60)
+        await sleep(5)
+        for node in nodes:
+            node.start("node").kill()
+        assert (await result).outlay_msat == 100_000
+        for node in nodes:
+            node.start("node")
