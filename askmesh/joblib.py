@@ -19,10 +19,12 @@ from askmesh.client.functions.capture import kind_of
 from askmesh.client.functions.executor import Executor
 from askmesh.client.functions.futures import CallFuture
 from askmesh.errors import UsageError
+from askmesh.pickling.calls import SingleUse
 
 _SIGNATURE = inspect.signature(Executor)
 _LEAST_JOBS = 2  # with one, joblib would run the tasks on this machine
-_BATCH_S = 0.2
+_BATCH_S = 0.3
+"""Longer than a round trip to a distant node, and short enough for a second batch to wait there."""
 _GROWTH = 8  # a batch holds at most this many times the tasks of one that has been measured
 
 
@@ -35,7 +37,7 @@ class _BatchExecutor(Executor):
 
     def submit_batch(self, batch: Any) -> Future[Any]:
         """Batches are all of one class, so it is their tasks that tell how long they take."""
-        return self._submit(kind_of(batch.items[0][0]), batch, (), {})
+        return self._submit(kind_of(batch.items[0][0]), SingleUse(batch), (), {})
 
 
 class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]

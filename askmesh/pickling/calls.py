@@ -13,7 +13,7 @@ from askmesh.pickling.loader import FUNCTION_MARK, GLOBALS_MARK, SLOTS_HEADER, l
 from askmesh.pickling.shared_values import Lookup, Shared, Splitter
 from askmesh.pickling.stable_hash import stable_hash
 
-__all__ = ["CallPickler", "PickledCall", "Shared", "load"]
+__all__ = ["CallPickler", "PickledCall", "Shared", "SingleUse", "load"]
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _SHORT_TEXT = 1024
@@ -47,6 +47,13 @@ class PickledCall:
         if not self.slots:
             return self.data
         return SLOTS_HEADER.pack(b"S", len(hashes)) + "".join(hashes).encode() + self.data
+
+
+@dataclass(frozen=True, slots=True)
+class SingleUse:
+    """Marks a callable that no other call has, so that nothing is gained by sending it apart."""
+
+    function: object
 
 
 class CallPickler:
@@ -100,9 +107,11 @@ class CallPickler:
         self, function: object, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
     ) -> PickledCall:
         """`load` of the bound call gives `(function, args, kwargs)`."""
-        # Another callable, such as a batch of joblib's, is often new for each call.
-        if isinstance(function, FunctionType | BuiltinFunctionType):
+        if isinstance(function, FunctionType | BuiltinFunctionType):  # others are often new
             function = self.function(function)
+        reusable = function
+        if type(function) is SingleUse:
+            function, reusable = function.function, None
         named = dict(kwargs) if kwargs else {}
         call = function, args, named
         digest = ""
@@ -114,7 +123,7 @@ class CallPickler:
                 digest = self._digest(call, data)
             shared = (function, *function.shared)
             return PickledCall(data, shared, (), function.imports, function.definitions, digest)
-        part = Splitter(self._lookup, function).split(call, [*args, *named.values()])
+        part = Splitter(self._lookup, reusable).split(call, [*args, *named.values()])
         if self._keyed:
             digest = self._digest(call, part.data, part.slots)
         slots = tuple(part.slots.values())

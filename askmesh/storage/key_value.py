@@ -3,9 +3,7 @@
 import sqlite3
 from typing import Generic, TypeVar
 
-from pydantic import TypeAdapter
-
-from askmesh.storage.rows import Column
+from askmesh.storage.rows import Column, codec_of
 
 T = TypeVar("T")
 
@@ -14,7 +12,7 @@ class KeyValueStore(Generic[T]):
     def __init__(self, db: sqlite3.Connection, name: str, kind: type[T]) -> None:
         self._db = db
         self._name = name
-        self._codec = TypeAdapter(kind)
+        self._codec = codec_of(kind)
         self._values = Column(
             db, "shelves", "value", "shelf || ':' || key", self._codec.validate_json
         )

@@ -4,7 +4,9 @@ import logging
 import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from pydantic import TypeAdapter
 
 from askmesh.errors import Invalid, StorageError
 from askmesh.storage.database import transaction
@@ -13,6 +15,15 @@ from askmesh.structs import Struct
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_codecs: dict[type, TypeAdapter[Any]] = {}
+
+
+def codec_of(kind: type[T]) -> TypeAdapter[T]:
+    """One for the process, since it takes milliseconds to build."""
+    if kind not in _codecs:
+        _codecs[kind] = TypeAdapter(kind)
+    return _codecs[kind]
 
 
 class Column(Struct, Generic[T]):

@@ -10,12 +10,14 @@ from functools import partial
 
 import psutil
 
+from askmesh import Testnet
 from scripts.benchmarks import work
 from scripts.benchmarks.measuring import WrongOutput, expect, in_turns
 from scripts.benchmarks.processes import exchange, module, python_of
 from scripts.benchmarks.tables import Target, number
 
 ROUNDS = 3
+SEARCH_ROUNDS = 9  # a round ends when its last batch does, which varies by a tenth
 DASK = "Dask distributed"
 TWO_WORKERS = {"slots": 2}
 BATCH_CALLS = 200
@@ -46,6 +48,9 @@ async def rows():
                     yield row
             async with mesh(nodes=2) as (mixed, _):
                 yield await with_slow_node(ours, mixed)
+        async with Testnet(
+            1, config={"native": work.local_wheels(folder), "node": TWO_WORKERS}
+        ) as net:
             yield await grid_search(net.home)
 
 
@@ -83,6 +88,7 @@ async def against_dask(ours, dask):
 
 
 async def grid_search(home):
+    """No other client of the home may be open, since it would read the search's mail too."""
     async with pool("joblib", "askmesh", home) as ours, pool("joblib", "loky", home) as theirs:
 
         async def on_both():
@@ -93,7 +99,7 @@ async def grid_search(home):
             return our_s, their_s
 
         (first_s, *our_s), (_, *their_s) = zip(
-            *[await on_both() for _ in range(1 + ROUNDS)], strict=True
+            *[await on_both() for _ in range(1 + SEARCH_ROUNDS)], strict=True
         )
     name, peer = "A scikit-learn grid search", "joblib's processes"
     return Target(name, "s", our_s, peer, their_s, at_most=1.15, note=first_use(first_s))

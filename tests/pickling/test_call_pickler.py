@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from askmesh.errors import UsageError
-from askmesh.pickling.calls import CallPickler
+from askmesh.pickling.calls import CallPickler, SingleUse
 from askmesh.pickling.loader import load
 from tests.support.pickled_calls import Captured
 
@@ -163,6 +163,15 @@ def test_a_callable_object_is_split_off_only_if_it_is_very_large(count, parts):
     model = SimpleNamespace(**{f"layer{n}": os.urandom(1000) for n in range(count)})
     call = CallPickler().dump(partial(vars, model), ())
     assert len(call.shared) == parts and rebuilt(call)[0]() == vars(model)
+
+
+def test_a_callable_for_one_call_stays_in_it_but_its_large_values_travel_once():
+    model = SimpleNamespace(
+        **{f"layer{n}": os.urandom(2000) for n in range(50)}, rows=b"x" * 99_999
+    )
+    call = CallPickler().dump(SingleUse(partial(vars, model)), ())
+    assert len(call.data) > 100_000 and rebuilt(call)[0]() == vars(model)
+    assert [len(one.data) // 1000 for one in call.shared] == [100]
 
 
 @pytest.mark.parametrize("size", [4, 40_000])

@@ -21,7 +21,7 @@ from askmesh.protocol.results import Result
 from askmesh.supervisor import ChildTasks, child_tasks
 from askmesh.trading.store.writer import Conflict
 
-_TICKS_S = 0.02, 1.0
+_TICK_S, _LONE_NODE_TICK_S, _MOST_TICK_S = 0.02, 0.25, 1.0
 _GATHER_S = 0.005
 _SHORT_S = 0.75
 _LOSER_S = 3.0
@@ -129,12 +129,16 @@ class Dispatcher:
         except Unavailable as error:
             self._fail_queued(error)
         if self.open or not self.is_closing:
-            ages = [self._clock.now() - batch.sent_at for batch in self._running]
-            tick_s = min(max(min(ages) / 8, _TICKS_S[0]), _TICKS_S[1]) if ages else None
-            timer = tick_s and self._loop.call_later(tick_s, self._changed.set)
+            timer = self._running and self._loop.call_later(self._tick_s(), self._changed.set)
             await self._changed.wait()
             if timer:
                 timer.cancel()
+
+    def _tick_s(self) -> float:
+        """Time alone changes a plan quickly only if a late batch can go to another node."""
+        least_s = _TICK_S if len(self._jobs.room()[0]) > 1 else _LONE_NODE_TICK_S
+        age_s = self._clock.now() - max(batch.sent_at for batch in self._running)
+        return min(max(age_s / 8, least_s), _MOST_TICK_S)
 
     def _soon(self, callback: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the loop is closed, so every call has ended
@@ -178,6 +182,7 @@ class Dispatcher:
         (slots, most), now = self._jobs.room(), self._clock.now()
         while self._has_queued() and len(self._running) < most:
             setup = self._queue[0].setup
+            setup.pinned = setup.pinned or self._jobs.pins.find(setup.environment)
             if setup.pinned is None or not slots:
                 # With no node that fits, this job finds out why.
                 if all(batch.calls for batch in self._running):
@@ -231,7 +236,7 @@ class Dispatcher:
         try:
             result = await self._jobs.buy(batch)
             if result.status == "completed":
-                setup.pinned = setup.environment.pinned(result.pins)
+                setup.pinned = self._jobs.pins.add(setup.environment, result.pins)
             elif not batch.is_withdrawn:
                 raise self._jobs.error_of(result)
         except (AskmeshError, ValueError) as error:

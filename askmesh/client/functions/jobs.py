@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from askmesh.client.client import Client
 from askmesh.client.functions.calls import PendingCall, PlannedBatch
+from askmesh.client.functions.pins import ResolvedPins
 from askmesh.client.functions.planner import BATCH_S
 from askmesh.client.functions.printing import show_note
 from askmesh.client.functions.record import PoolRecord
@@ -59,6 +60,7 @@ class BatchJobs:
         """`template` is every job's task, but for its calls and what they need."""
         self.cost_msat = 0
         self.record = PoolRecord(client.trader)
+        self.pins = ResolvedPins(client.trader.services.members.founder, template.pool)
         self._client = client
         self._trader = client.trader
         self._template = template

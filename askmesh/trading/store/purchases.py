@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from pydantic import TypeAdapter
-
 from askmesh.errors import StorageError, Unavailable, UsageError
 from askmesh.market.buyer.orders import Ending
 from askmesh.market.buyer.state import Purchase
@@ -14,7 +12,7 @@ from askmesh.protocol.bodies import Body
 from askmesh.protocol.progress import RunEvent
 from askmesh.protocol.proofs import Load, TreeChecker, parse_proof
 from askmesh.protocol.results import Result
-from askmesh.storage.rows import Column, unreadable
+from askmesh.storage.rows import Column, codec_of, unreadable
 from askmesh.structs import Struct
 from askmesh.trading.store.conversations import StoredConversations
 from askmesh.trading.store.writer import Conflict
@@ -38,7 +36,7 @@ class Purchases:
         """`fetch` gets a body whose stored copy is damaged."""
         self._db = db
         self._fetch = fetch
-        self._codec = TypeAdapter(Purchase)
+        self._codec = codec_of(Purchase)
         self._states = Column(db, "purchases", "state", "id", self._codec.validate_json)
         self._events = Column(db, "events", "event", "job || ':' || number", RunEvent.decode)
         self.conversations = StoredConversations(db)

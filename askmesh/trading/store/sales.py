@@ -6,18 +6,16 @@ import zlib
 from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import TypeAdapter
-
 from askmesh.errors import StorageError
 from askmesh.market.seller.machine import Sale
 from askmesh.protocol.reports import Status
-from askmesh.storage.rows import Column, last_row
+from askmesh.storage.rows import Column, codec_of, last_row
 
 
 class Sales:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._codec = TypeAdapter(Sale)
+        self._codec = codec_of(Sale)
         key = "buyer || ':' || trade"
         self._states = Column(db, "sales", "state", key, self._codec.validate_json)
         self._entries = Column(db, "journal", "entry", "sale || ':' || number", bytes)

@@ -1,14 +1,17 @@
 """joblib and scikit-learn on real nodes. Needs bubblewrap and a package index."""
 
 import os
+import sqlite3
 import sys
 import time
+from contextlib import closing
 
 import pytest
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 
 import askmesh.joblib  # noqa: F401
 from askmesh import AskmeshError
+from askmesh.home import Home
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -63,6 +66,16 @@ def test_workers_stay_warm_from_one_backend_to_the_next(mesh):
 
     loops = (Parallel(backend="askmesh", home=mesh.home) for _ in range(2 * os.cpu_count() + 1))
     assert any(loop([delayed(count)()]) != [1] for loop in loops)
+
+
+def test_the_next_backend_does_not_buy_the_environment_again(mesh):
+    def resolutions_after_a_loop():
+        assert Parallel(backend="askmesh", home=mesh.home)([delayed(abs)(-1)]) == [1]
+        with closing(sqlite3.connect(Home(mesh.home).database)) as db:
+            query = "SELECT count(*) FROM purchases WHERE label = 'the environment'"
+            return db.execute(query).fetchone()[0]
+
+    assert resolutions_after_a_loop() == resolutions_after_a_loop() > 0
 
 
 def test_a_grid_search_gives_the_answer_at_home(backend):
