@@ -48,9 +48,8 @@ async def rows():
                     yield row
             async with mesh(nodes=2) as (mixed, _):
                 yield await with_slow_node(ours, mixed)
-        async with Testnet(
-            1, config={"native": work.local_wheels(folder), "node": TWO_WORKERS}
-        ) as net:
+        config = {"native": work.local_wheels(folder), "node": TWO_WORKERS}
+        async with Testnet(1, config=config) as net:
             yield await grid_search(net.home)
 
 

@@ -1,4 +1,4 @@
-"""The agent executor: a node's tools, profiles and MCP servers, and the setting up of each run."""
+"""The agent executor: a node's tools, profiles and MCP servers, and what each run may use."""
 
 import asyncio
 from contextlib import ExitStack
@@ -6,23 +6,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from askmesh.errors import Invalid, JobFailed, Unavailable
-from askmesh.executors.agent.dispatch import StepDispatcher
 from askmesh.executors.agent.files import Files
-from askmesh.executors.agent.fixed_planner import FixedPlanner
 from askmesh.executors.agent.folder import AgentFolder
-from askmesh.executors.agent.goals import GoalChecker
 from askmesh.executors.agent.grants import Accepted, Grant, ToolTerms, tools_for
 from askmesh.executors.agent.history import Conversation, TurnHistory
 from askmesh.executors.agent.journal import Journal
-from askmesh.executors.agent.kept_folder import keep_folder, open_folder
-from askmesh.executors.agent.loop import Loop
-from askmesh.executors.agent.model_planner import ModelPlanner
-from askmesh.executors.agent.oversight.overseer import Overseer
+from askmesh.executors.agent.kept_folder import open_folder
 from askmesh.executors.agent.permissions import holds, how_to_grant
 from askmesh.executors.agent.profiles import Profile, load_profiles
 from askmesh.executors.agent.prompt import task_turn
 from askmesh.executors.agent.run_state import RunState
-from askmesh.executors.agent.steps import Planner, clip
 from askmesh.executors.agent.tool import Tool
 from askmesh.executors.agent.tools.calc import calc
 from askmesh.executors.agent.tools.edit_files import delete_file, edit_file, list_files, write_file
@@ -30,17 +23,17 @@ from askmesh.executors.agent.tools.finish import finish
 from askmesh.executors.agent.tools.installed import installed_tools
 from askmesh.executors.agent.tools.notes import notes_read, notes_write
 from askmesh.executors.agent.tools.outside import buyers_tool, server_tools
-from askmesh.executors.agent.tools.programs import program_tools
+from askmesh.executors.agent.tools.programs import installed_packages, program_tools
 from askmesh.executors.agent.tools.read_bytes import fetch_blob, hash_bytes, regex_search
 from askmesh.executors.agent.tools.read_skill import read_skill
 from askmesh.executors.agent.tools.sub_ask import sub_ask
 from askmesh.executors.agent.tools.web import web_search_tool
 from askmesh.executors.base import NodeExecutor, NodeParts
 from askmesh.executors.models.base import Model
+from askmesh.executors.wasm.runtimes import PYTHON
 from askmesh.local_tools.mcp_servers import McpServers, check_server
 from askmesh.ports import JobContext, Requester
 from askmesh.protocol.agent import AgentTask
-from askmesh.protocol.chat import Turn
 from askmesh.protocol.features import FOLDER
 from askmesh.protocol.model_fit import is_about_images, sees_and_calls
 from askmesh.protocol.native import CommandSetup
@@ -116,6 +109,9 @@ class AgentExecutor(NodeExecutor):
     async def _run(
         self, task: AgentTask, context: JobContext, earlier: Conversation, folder: AgentFolder
     ) -> None:
+        await import_in_thread("askmesh.executors.agent.run")  # many nodes never run an agent
+        from askmesh.executors.agent.run import run_agent
+
         profile = self._profile(task, context).with_definition(task)
         named = task.model or profile.settings.model
         state = RunState(
@@ -135,27 +131,7 @@ class AgentExecutor(NodeExecutor):
         history = await TurnHistory.begin(earlier, await task_turn(state))
         with ExitStack() as leases:
             await self._fix_grant(state, profile, leases)
-            planner: Planner = (
-                ModelPlanner(state, state.model, profile, history)
-                if state.model
-                else FixedPlanner(state)
-            )
-            tools = state.grant.granted()
-            overseer = Overseer(lambda: self._oversight, self._models, context, task, tools)
-            await overseer.recall(earlier)
-            overseer.instruct(profile.settings.instructions, *profile.workspace.values())
-            dispatcher = StepDispatcher(state, overseer)
-            checker = GoalChecker(state, task.goal, dispatcher, self._models) if task.goal else None
-            loop = Loop(state.schema, planner, dispatcher, checker)
-            answer = await loop.run(min(task.max_steps, profile.settings.max_steps))
-        context.outcome.output = answer.encode()
-        if task.conversational:
-            if task.plan:
-                history.add(Turn(role="assistant", content=clip(answer, state.page_chars)))
-            kept = await keep_folder(folder, context.blobs) if FOLDER in context.readable else None
-            context.outcome.conversation = await asyncio.to_thread(
-                lambda: overseer.with_provenance(history.conversation(state.notes, kept)).encode()
-            )
+            await run_agent(state, profile, earlier, history, self._models, lambda: self._oversight)
 
     def _model(self, named: str | None, task: AgentTask, folder: AgentFolder) -> Model:
         if named:
@@ -197,6 +173,9 @@ class AgentExecutor(NodeExecutor):
         if state.can_see:
             seeing = fetch_blob.described("An image is shown to you as a picture.")
             tools[tools.index(fetch_blob)] = seeing
+        if state.model and PYTHON in self._parts.runtimes:
+            packages = await asyncio.to_thread(installed_packages)
+            tools = [one.described(packages) if one.name == "run_python" else one for one in tools]
         if state.task.commands:
             tools.append(await self._command_tool(state.task.commands, state.context))
         if profile.skills:

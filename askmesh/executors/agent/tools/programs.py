@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from askmesh.errors import JobFailed
 from askmesh.executors.agent.run_state import RunningCall
@@ -90,12 +91,12 @@ def program_tools(sandbox: NodeSandbox, runtimes: Collection[str]) -> list[Tool]
         task = WasmTask(program=program, input=stdin, args=arguments.args)
         return await _run(sandbox, task, call)
 
-    if "python" not in runtimes:
-        return [run_wasm]
-    return [run_python.described(_installed_packages()), run_wasm]
+    return [run_python, run_wasm] if PYTHON in runtimes else [run_wasm]
 
 
-def _installed_packages() -> str:
+@cache
+def installed_packages() -> str:
+    """For the description of `run_python`. It reads the names of thousands of files."""
     if (runtime := installed().get(PYTHON)) is None:
         return ""
     with zipfile.ZipFile(runtime.library) as library:
