@@ -3,6 +3,7 @@
 import inspect
 import secrets
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cache
 from typing import Any
@@ -35,9 +36,9 @@ class _BatchExecutor(Executor):
         """One for the process, so that a new backend finds the workers of the last one warm."""
         return secrets.token_hex(16)
 
-    def submit_batch(self, batch: Any) -> Future[Any]:
+    def submit_batch(self, batch: Any, reused: Sequence[object]) -> Future[Any]:
         """Batches are all of one class, so it is their tasks that tell how long they take."""
-        return self._submit(kind_of(batch.items[0][0]), SingleUse(batch), (), {})
+        return self._submit(kind_of(batch.items[0][0]), SingleUse(batch, reused), (), {})
 
 
 class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
@@ -53,6 +54,7 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         self._lock = threading.Lock()
         self._executor: _BatchExecutor | None = None
         self._batch_size = 1
+        self._last_values: dict[int, object] = {}
         self._owners: dict[Future[Any], Any] = {}
         """The `Parallel` of each batch that is yet to end. Several may share a backend."""
 
@@ -89,13 +91,22 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         return 1 if is_single else self._batch_size
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
-        future = self.executor.submit_batch(func)
+        future = self.executor.submit_batch(func, self._reused_in(func))
         self._owners[future] = callback.parallel
         future.add_done_callback(self._owners.pop)
         future.add_done_callback(callback)
         if callback.parallel._aborting:  # since another thread began to submit this
             self.abort_everything()
         return future
+
+    def _reused_in(self, batch: Any) -> list[object]:
+        """The objects that the last batch had too, such as a model that each task is given."""
+        values: dict[int, object] = {}
+        for function, args, kwargs in batch.items:
+            for value in (function, getattr(function, "__self__", None), *args, *kwargs.values()):
+                values[id(value)] = value
+        last, self._last_values = self._last_values or values, values
+        return [values[one] for one in values.keys() & last.keys()]
 
     def retrieve_result_callback(self, out: CallFuture[Any]) -> Any:
         """joblib's own measure of a batch would count its round trip and its wait as work."""
@@ -110,7 +121,7 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
             self.executor._pool.stop(unwanted)
 
     def terminate(self) -> None:
-        self._batch_size = 1
+        self._batch_size, self._last_values = 1, {}
 
     def get_nested_backend(self) -> tuple[Any, None]:
         """It travels with each batch, and a worker has only the cores that were reserved."""

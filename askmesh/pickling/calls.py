@@ -54,6 +54,8 @@ class SingleUse:
     """Marks a callable that no other call has, so that nothing is gained by sending it apart."""
 
     function: object
+    reused: Sequence[object] = ()
+    """Values within it that other calls may have too. Each that is large travels once."""
 
 
 class CallPickler:
@@ -109,9 +111,8 @@ class CallPickler:
         """`load` of the bound call gives `(function, args, kwargs)`."""
         if isinstance(function, FunctionType | BuiltinFunctionType):  # others are often new
             function = self.function(function)
-        reusable = function
-        if type(function) is SingleUse:
-            function, reusable = function.function, None
+        single = function if type(function) is SingleUse else None
+        function = single.function if single else function
         named = dict(kwargs) if kwargs else {}
         call = function, args, named
         digest = ""
@@ -123,7 +124,9 @@ class CallPickler:
                 digest = self._digest(call, data)
             shared = (function, *function.shared)
             return PickledCall(data, shared, (), function.imports, function.definitions, digest)
-        part = Splitter(self._lookup, reusable).split(call, [*args, *named.values()])
+        splitter = Splitter(self._lookup, None if single else function)
+        splitter.arguments.update(map(id, single.reused if single else ()))
+        part = splitter.split(call, [*args, *named.values()])
         if self._keyed:
             digest = self._digest(call, part.data, part.slots)
         slots = tuple(part.slots.values())

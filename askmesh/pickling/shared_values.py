@@ -74,6 +74,8 @@ class Splitter:
         self.lookup = lookup
         self.function = function
         self.arguments: set[int] = set()
+        self.annotations: set[int] = set()
+        """Those of functions, which may be copied as the functions are."""
         self._splits_containers = True
         self._parts: dict[int, tuple[object, tuple[str, Shared] | None]] = {}
         self._leaves: dict[int, tuple[object, Shared | None]] = {}
@@ -146,7 +148,7 @@ class Splitter:
         """Whether two parts hold one changeable object, of which a worker would make two."""
         seen: set[int] = set()
         for memo in self._memos:
-            for key in seen.intersection(memo):
+            for key in seen.intersection(memo) - self.annotations:
                 value = memo[key][1]
                 if not (
                     isinstance(value, _COPYABLE) or _is_subclass(type(value), "numpy", "dtype")
@@ -207,6 +209,7 @@ class _PartPickler(DefinitionPickler):
         reduced = super().reducer_override(value)
         if type(value) is FunctionType and reduced is not NotImplemented:
             self._function = value
+            self._splitter.annotations.add(id(value.__annotations__))
         return reduced
 
     def _name_handle(self, value: object) -> str | None:

@@ -20,7 +20,6 @@ _ARCHIVE = re.compile(r"\.(whl|zip|tgz|tbz|txz|tlz|tar|tar\.\w+)$", re.IGNORECAS
 
 
 @lru_cache(maxsize=4 * MAX_PACKAGES)
-@lru_cache(maxsize=4096)  # each job of a pool lists the same ones
 def check_requirement(text: str) -> str:
     """Raises `ValueError` unless uv can read `text` only as a package of the index (PEP 508)."""
     from packaging.requirements import InvalidRequirement, Requirement

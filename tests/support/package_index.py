@@ -15,6 +15,24 @@ TOKEN = "path-token"
 PASSWORD = "index-password"
 
 
+def wheel_of(name, version, requires=(), files=None, tag="py3-none-any"):
+    info = f"{name}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    contents = {
+        f"{name}/__init__.py": f"VERSION = {version!r}\ndef main(): print(VERSION)\n",
+        f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {one}\n" for one in requires),
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
+        **(files or {}),
+    }
+    contents[f"{info}/RECORD"] = "".join(f"{p},,\n" for p in (*contents, f"{info}/RECORD"))
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as wheel:
+        for path, text in contents.items():
+            wheel.writestr(path, text)
+    return data.getvalue()
+
+
 class PackageIndex(BaseHTTPRequestHandler):
     def do_GET(self):
         index, name = self.server, self.path.rstrip("/").rpartition("/")[2]
@@ -58,22 +76,9 @@ class IndexServer(ThreadingHTTPServer):
 
     def add_wheel(self, name, version, requires=(), files=None, tag="py3-none-any"):
         """Returns its SHA-256."""
-        info = f"{name}-{version}.dist-info"
-        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        contents = {
-            f"{name}/__init__.py": f"VERSION = {version!r}\ndef main(): print(VERSION)\n",
-            f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {one}\n" for one in requires),
-            f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
-            f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
-            **(files or {}),
-        }
-        contents[f"{info}/RECORD"] = "".join(f"{p},,\n" for p in (*contents, f"{info}/RECORD"))
-        data = io.BytesIO()
-        with zipfile.ZipFile(data, "w") as wheel:
-            for path, text in contents.items():
-                wheel.writestr(path, text)
-        self.files[f"{name}-{version}-{tag}.whl"] = data.getvalue()
-        return hashlib.sha256(data.getvalue()).hexdigest()
+        data = wheel_of(name, version, requires, files, tag)
+        self.files[f"{name}-{version}-{tag}.whl"] = data
+        return hashlib.sha256(data).hexdigest()
 
     def add_sdist(self, name, version, backend):
         """Its build backend is its own, so that building it needs no other package."""

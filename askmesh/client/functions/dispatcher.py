@@ -129,7 +129,8 @@ class Dispatcher:
         except Unavailable as error:
             self._fail_queued(error)
         if self.open or not self.is_closing:
-            timer = self._running and self._loop.call_later(self._tick_s(), self._changed.set)
+            tick_s = self._tick_s() if self._running else None
+            timer = tick_s and self._loop.call_later(tick_s, self._changed.set)
             await self._changed.wait()
             if timer:
                 timer.cancel()
@@ -182,7 +183,7 @@ class Dispatcher:
         (slots, most), now = self._jobs.room(), self._clock.now()
         while self._has_queued() and len(self._running) < most:
             setup = self._queue[0].setup
-            setup.pinned = setup.pinned or self._jobs.pins.find(setup.environment)
+            setup.pinned = setup.pinned or self._jobs.pins.find(setup.environment, slots)
             if setup.pinned is None or not slots:
                 # With no node that fits, this job finds out why.
                 if all(batch.calls for batch in self._running):
@@ -236,7 +237,8 @@ class Dispatcher:
         try:
             result = await self._jobs.buy(batch)
             if result.status == "completed":
-                setup.pinned = self._jobs.pins.add(setup.environment, result.pins)
+                setup.pinned = setup.environment.pinned(result.pins)
+                self._jobs.pins.add(setup.environment, self._jobs.slots(), setup.pinned)
             elif not batch.is_withdrawn:
                 raise self._jobs.error_of(result)
         except (AskmeshError, ValueError) as error:
@@ -284,6 +286,7 @@ class Dispatcher:
         if outcomes or batch.is_withdrawn or batch.copy_of:
             return
         if code != "out_of_budget":
+            self._jobs.pins.forget(batch.setup.environment, self._jobs.slots())
             raise self._jobs.error_of(result)
         first = batch.calls[0]
         # While no call of its kind has ended, what is kept back for the others may serve none.

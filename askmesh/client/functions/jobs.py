@@ -60,7 +60,7 @@ class BatchJobs:
         """`template` is every job's task, but for its calls and what they need."""
         self.cost_msat = 0
         self.record = PoolRecord(client.trader)
-        self.pins = ResolvedPins(client.trader.services.members.founder, template.pool)
+        self.pins = ResolvedPins(template.pool)
         self._client = client
         self._trader = client.trader
         self._template = template

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
 from contextlib import closing
 from operator import add
 from pathlib import Path
@@ -117,6 +117,28 @@ def test_an_endless_map_is_read_only_so_far_ahead(mesh):
     assert next(inputs) <= 20_001 + maps.WINDOW and next(few) == 4
     with pytest.raises(RuntimeError, match="shut down"):
         list(results)
+
+
+def test_memory_is_level_over_a_million_calls(mesh):
+    text = """
+import resource
+with Executor(budget_msat=10**9) as pool:
+    for n, value in enumerate(pool.map(abs, range(0, -1_000_000, -1)), 1):
+        assert value == n - 1
+        if n in (200_000, 1_000_000):
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+"""
+    early_mb, last_mb = map(int, script(mesh, text).communicate()[0].split())
+    assert last_mb - early_mb < 20
+
+
+def test_submit_waits_while_the_open_calls_hold_too_much(pool, monkeypatch):
+    monkeypatch.setattr("askmesh.client.functions.pool._HELD_BYTES", 1_000_000)
+    futures = []
+    for _ in range(60):
+        futures.append(pool.submit(lambda data: time.sleep(0.05) or len(data), os.urandom(100_000)))
+        assert sum(not future.done() for future in futures) < 25
+    assert [future.result() for future in futures] == [100_000] * 60
 
 
 def test_a_map_that_is_not_read_still_runs(mesh, monkeypatch, capsys):
@@ -337,6 +359,17 @@ def test_a_node_that_dies_or_stalls_changes_no_answer(how, capsys):
         assert found + list(results) == list(range(300))
         net.wait(net.nodes[0].kill())
     assert sorted(map(int, capsys.readouterr().out.split())) == list(range(300))
+
+
+def test_a_node_that_dies_between_map_and_reduce_changes_no_answer():
+    with blocking_testnet(2) as net, Executor(home=net.home) as pool:
+        parts = [pool.submit(lambda n: time.sleep(0.1) or bytes([n]) * 10**7, n) for n in range(20)]
+        wait(parts)
+        sums = [pool.submit(lambda part: time.sleep(0.2) or sum(part), part) for part in parts]
+        wait(sums, return_when=FIRST_COMPLETED)
+        net.wait(net.nodes[0].kill())
+        assert pool.submit(sum, sums).result() == sum(range(20)) * 10**7
+        assert sum(path.stat().st_size for path in Path(net.home).glob("blobs/*")) < 1_000_000
 
 
 def test_a_value_that_the_blob_server_has_lost_is_sent_again(mesh, pool):

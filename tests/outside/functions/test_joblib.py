@@ -5,6 +5,8 @@ import sqlite3
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
@@ -12,6 +14,9 @@ from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 import askmesh.joblib  # noqa: F401
 from askmesh import AskmeshError
 from askmesh.home import Home
+from askmesh.settings.file import update_toml
+from tests.support.package_index import wheel_of
+from tests.support.pools import blocking_testnet
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -76,6 +81,57 @@ def test_the_next_backend_does_not_buy_the_environment_again(mesh):
             return db.execute(query).fetchone()[0]
 
     assert resolutions_after_a_loop() == resolutions_after_a_loop() > 0
+
+
+def test_a_block_on_other_nodes_gets_the_versions_that_those_have(tmp_path, monkeypatch):
+    def version():
+        import zz_demo
+
+        return zz_demo.VERSION
+
+    with blocking_testnet(2) as net:
+        for node, number in zip(net.nodes, "21", strict=True):
+            folder = tmp_path / number
+            folder.mkdir()
+            (folder / f"zz_demo-{number}-py3-none-any.whl").write_bytes(wheel_of("zz_demo", number))
+            net.wait(node.stop())
+            native = {"environments_dir": str(folder / "environments")}
+            update_toml(
+                Home(node.home).config, {"node": {"labels": [f"v{number}"]}, "native": native}
+            )
+            monkeypatch.setenv("UV_FIND_LINKS", str(folder))
+            net.wait(node.start())
+        for number in "212":
+            with parallel_config("askmesh", home=net.home, on=f"v{number}", packages=["zz_demo"]):
+                assert Parallel()([delayed(version)()]) == [number]
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+def test_an_object_that_every_task_has_travels_once(mesh, backend, as_method):
+    class Model:
+        def predict(self, n):
+            time.sleep(0.2)  # so that the tasks make many batches
+            return len(vars(self)) + n
+
+    def uploaded_bytes():
+        return sum(path.stat().st_size for path in Path(mesh.home).glob("hub/blobs/*"))
+
+    model, before = Model(), uploaded_bytes()
+    vars(model).update({f"layer{n}": SimpleNamespace(weights=os.urandom(9000)) for n in range(50)})
+    tasks = (
+        delayed(model.predict)(n) if as_method else delayed(Model.predict)(model, n)
+        for n in range(20)
+    )
+    assert Parallel()(tasks) == list(range(50, 70))
+    assert 450_000 < uploaded_bytes() - before < 2 * 450_000
+
+
+def test_a_rerun_with_a_key_pays_only_for_new_tasks(mesh):
+    def draws(count):
+        with parallel_config(backend="askmesh", home=mesh.home, key="draws"):
+            return Parallel()(delayed(os.urandom)(8 + n) for n in range(count))
+
+    assert draws(5) == draws(8)[:5]
 
 
 def test_a_grid_search_gives_the_answer_at_home(backend):
