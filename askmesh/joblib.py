@@ -5,8 +5,9 @@ import secrets
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
 from joblib import register_parallel_backend
 from joblib._parallel_backends import (
@@ -18,7 +19,7 @@ from joblib._parallel_backends import (
 
 from askmesh.client.functions.capture import kind_of
 from askmesh.client.functions.executor import Executor
-from askmesh.client.functions.futures import CallFuture
+from askmesh.client.functions.futures import CallbackThread, CallFuture
 from askmesh.errors import UsageError
 from askmesh.pickling.calls import SingleUse
 
@@ -36,9 +37,49 @@ class _BatchExecutor(Executor):
         """One for the process, so that a new backend finds the workers of the last one warm."""
         return secrets.token_hex(16)
 
-    def submit_batch(self, batch: Any, reused: Sequence[object]) -> Future[Any]:
+    def submit_batch(self, batch: Any, reused: Sequence[object]) -> CallFuture[Any]:
         """Batches are all of one class, so it is their tasks that tell how long they take."""
         return self._submit(kind_of(batch.items[0][0]), SingleUse(batch, reused), (), {})
+
+
+class _Loop:
+    """The batches of one `Parallel`. It has a thread, since its inputs may wait for another's."""
+
+    def __init__(self) -> None:
+        self._open: dict[Any, Future[Any]] = {}
+        """By joblib's callback."""
+        self._last_values: dict[int, object] = {}
+        self._callbacks = CallbackThread()
+        finalize(self, self._callbacks.stop).atexit = False
+
+    def reused_in(self, batch: Any) -> list[object]:
+        """The objects that the last batch had too, such as a model that each task is given."""
+        values: dict[int, object] = {}
+        for function, args, kwargs in batch.items:
+            for value in (function, getattr(function, "__self__", None), *args, *kwargs.values()):
+                values[id(value)] = value
+        last, self._last_values = self._last_values or values, values
+        return [values[one] for one in values.keys() & last.keys()]
+
+    def follow(self, future: CallFuture[Any], callback: Any) -> None:
+        self._open[callback] = future
+        future.when_done(partial(self._callbacks.call, partial(self._report, callback)))
+
+    def open_futures(self) -> set[Future[Any]]:
+        return set(self._open.copy().values())
+
+    def _report(self, callback: Any) -> None:
+        with callback.parallel._lock:  # throughout, so that no part of it falls into a later run
+            callback(self._open.pop(callback))
+            if not self._open:
+                self._last_values = {}
+
+
+def _forget_run(parallel: Any) -> None:
+    """Or the next run of a `Parallel` would get a failed one's unsent tasks and late endings."""
+    parallel._call_id = None
+    while not parallel._ready_batches.empty():
+        parallel._ready_batches.get()
 
 
 class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
@@ -54,9 +95,8 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         self._lock = threading.Lock()
         self._executor: _BatchExecutor | None = None
         self._batch_size = 1
-        self._last_values: dict[int, object] = {}
-        self._owners: dict[Future[Any], Any] = {}
-        """The `Parallel` of each batch that is yet to end. Several may share a backend."""
+        self._loops: WeakKeyDictionary[Any, _Loop] = WeakKeyDictionary()
+        """By `Parallel`, since several may share a backend."""
 
     @property
     def executor(self) -> _BatchExecutor:
@@ -91,22 +131,13 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         return 1 if is_single else self._batch_size
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
-        future = self.executor.submit_batch(func, self._reused_in(func))
-        self._owners[future] = callback.parallel
-        future.add_done_callback(self._owners.pop)
-        future.add_done_callback(callback)
-        if callback.parallel._aborting:  # since another thread began to submit this
-            self.abort_everything()
+        """joblib holds the `Parallel`'s lock."""
+        with self._lock:
+            if (loop := self._loops.get(callback.parallel)) is None:
+                loop = self._loops[callback.parallel] = _Loop()
+        future = self.executor.submit_batch(func, loop.reused_in(func))
+        loop.follow(future, callback)
         return future
-
-    def _reused_in(self, batch: Any) -> list[object]:
-        """The objects that the last batch had too, such as a model that each task is given."""
-        values: dict[int, object] = {}
-        for function, args, kwargs in batch.items:
-            for value in (function, getattr(function, "__self__", None), *args, *kwargs.values()):
-                values[id(value)] = value
-        last, self._last_values = self._last_values or values, values
-        return [values[one] for one in values.keys() & last.keys()]
 
     def retrieve_result_callback(self, out: CallFuture[Any]) -> Any:
         """joblib's own measure of a batch would count its round trip and its wait as work."""
@@ -116,12 +147,17 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         return values
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        unwanted = {future for future, owner in self._owners.copy().items() if owner._aborting}
-        if unwanted:
-            self.executor._pool.stop(unwanted)
+        with self._lock:
+            failed = [pair for pair in self._loops.items() if pair[0]._aborting]
+        for parallel, loop in failed:
+            self.executor._pool.stop(loop.open_futures())  # a `submit` may be waiting for room
+            with parallel._lock:
+                if parallel._aborting:
+                    self.executor._pool.stop(loop.open_futures())
+                    _forget_run(parallel)
 
     def terminate(self) -> None:
-        self._batch_size, self._last_values = 1, {}
+        self._batch_size = 1
 
     def get_nested_backend(self) -> tuple[Any, None]:
         """It travels with each batch, and a worker has only the cores that were reserved."""

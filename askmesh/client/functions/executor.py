@@ -11,6 +11,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from weakref import finalize
 
 from askmesh.client.functions.capture import Capture, kind_of
+from askmesh.client.functions.futures import CallFuture
 from askmesh.client.functions.maps import MapCalls, MapResults
 from askmesh.client.functions.pool import Pool
 from askmesh.client.terms import budget_of, callers_fault
@@ -118,7 +119,7 @@ class Executor(concurrent.futures.Executor):
 
     def _submit(
         self, kind: str, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Future[Any]:
+    ) -> CallFuture[Any]:
         self._pool.require_open()
         self._pool.wait_for_room()
         return self._pool.submit(kind, fn, args, kwargs)

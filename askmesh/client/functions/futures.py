@@ -38,8 +38,12 @@ class CallbackThread:
     def call(self, callback: Callable[[], object]) -> None:
         self._queue.put(callback)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """After the callbacks that wait by now."""
         self._queue.put(None)
+
+    def close(self) -> None:
+        self.stop()
         self.thread.join()
 
     def _run(self) -> None:

@@ -1,10 +1,14 @@
 """joblib and scikit-learn on real nodes. Needs bubblewrap and a package index."""
 
+import gc
 import os
 import sqlite3
 import sys
+import threading
 import time
+import weakref
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -50,6 +54,50 @@ def test_an_error_cancels_the_rest(backend):
         Parallel()([delayed(divmod)(1, 0), *[delayed(time.sleep)(9999)] * 9])
     assert Parallel()([delayed(abs)(-1)]) == [1]
     backend.executor.shutdown()  # which would wait for a sleeper
+
+
+def failing_inputs():
+    yield from (delayed(abs)(n) for n in range(100, 140))
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("n_jobs", [2, -1])
+@pytest.mark.parametrize("cause", ["task", "inputs", "break"])
+@pytest.mark.filterwarnings("ignore:.*tasks:UserWarning")
+def test_a_parallel_that_has_failed_gives_only_its_next_loops_values(backend, n_jobs, cause):
+    with Parallel(n_jobs, return_as="generator") as parallel:
+        for zero in range(15):
+            if cause == "break":
+                values = parallel(delayed(abs)(n) for n in range(100, 900))
+                list(islice(values, zero + 1))
+                values.close()
+            else:
+                tasks = (delayed(divmod)(1, n - zero) for n in range(90))
+                with pytest.raises(ZeroDivisionError):
+                    list(parallel(tasks if cause == "task" else failing_inputs()))
+            assert list(parallel(delayed(abs)(-n) for n in range(5))) == list(range(5))
+
+
+def test_one_loop_may_feed_another(backend):
+    first = Parallel(2, return_as="generator")(delayed(abs)(-n) for n in range(300))
+    assert Parallel(2)(delayed(pow)(n, 2) for n in first) == [n**2 for n in range(300)]
+
+
+def test_a_loop_leaves_no_thread_and_no_argument_behind(backend):
+    def loop():
+        argument = {1}
+        assert Parallel()([delayed(bool)(argument)] * 9) == [True] * 9
+        return weakref.ref(argument)
+
+    loop()
+    before = set(threading.enumerate())
+    arguments = [loop() for _ in range(20)]
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "askmesh-callbacks":
+            while thread.is_alive():
+                gc.collect()
+                thread.join(0.01)
+    assert not any(argument() for argument in arguments)
 
 
 def test_a_budget_is_for_all_the_loops_of_a_block(mesh):
