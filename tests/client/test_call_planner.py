@@ -69,6 +69,12 @@ def test_no_core_waits_for_a_round_trip():
     assert took_s < 10 + 4 * TRIP_S + 0.02
 
 
+@pytest.mark.parametrize(("each_s", "trips"), [(1, 2), (60, 20)])
+def test_a_lone_node_holds_its_next_call_unless_calls_are_long(each_s, trips):
+    took_s, _ = simulate(20, {"a": each_s})
+    assert took_s == pytest.approx(20 * each_s + trips * TRIP_S)
+
+
 @pytest.mark.parametrize(("count", "each_s"), [(3000, 1e-4), (400, 0.005), (50, 0.1), (6, 2)])
 def test_a_node_ten_times_slower_makes_nothing_slower(count, each_s):
     alone_s, _ = simulate(count, {"fast": each_s})

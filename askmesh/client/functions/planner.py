@@ -13,6 +13,7 @@ _LEAST_BATCH_S = 0.008  # a job costs about this much, so splitting such a batch
 _BATCH_BYTES = 4 * MIB
 _GROWTH = 32  # a batch holds at most this many times the calls that have been measured
 _SHORT_CALL_S = 0.4
+_LONE_SHORT_CALL_S = 2.0  # the only node that fits lets a job queue for as long as it takes
 _LATE = 1.25
 _SLACK_S = 0.05
 _KEPT_KINDS = 4096
@@ -63,12 +64,13 @@ class BatchPlanner:
         """Takes calls from the queue, if a node has room. `slots` are each node's."""
         busy, first = Counter(batch.seller for batch in running), queue[0]
         known = self._kinds.get(first.kind)
+        short_s = _SHORT_CALL_S if len(slots) > 1 else _LONE_SHORT_CALL_S
 
         def seconds_on(seller: str) -> float:
             return known.seconds_on(seller) if known else 0
 
         def has_room(seller: str) -> bool:
-            is_short = known is not None and seconds_on(seller) < _SHORT_CALL_S
+            is_short = known is not None and seconds_on(seller) < short_s
             return busy[seller] < slots[seller] * (2 if is_short else 1)
 
         def rank(seller: str) -> tuple[bool, float, float]:

@@ -35,6 +35,16 @@ FLOODS = {
             m.madvise(mmap.MADV_DONTNEED)
         time.sleep(100)"""),
     ),
+    "a shared mapping in the place of a private one": (
+        "memory",
+        python("""
+        import mmap, time
+        m = mmap.mmap(-1, 100 << 20, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        time.sleep(0.5)
+        m.close()
+        m = mmap.mmap(-1, 100 << 20)
+        time.sleep(100)"""),
+    ),
     "tmpfs": ("memory", "head -c 100M /dev/zero > /dev/shm/a; sleep 100"),
     "processes": ("processes", "for i in $(seq 80); do sleep 100 & done; wait"),
     "threads": (

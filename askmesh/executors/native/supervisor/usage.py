@@ -78,6 +78,12 @@ def shared_mapping_bytes(pids: list[str]) -> int:
     return sum(sizes.values())
 
 
+def address_layout(pids: list[str]) -> dict[str, int]:
+    """The pages that each has mapped besides its private data. A new shared mapping adds some."""
+    sizes = {pid: _read(f"{_live_thread(pid)}/statm").split() for pid in pids}
+    return {pid: int(pages[0]) - int(pages[5]) for pid, pages in sizes.items() if pages}
+
+
 def _private_bytes(folder: str, rough_bytes: int) -> int:
     """Slower to find, but counts once the pages that forked processes share."""
     status = _read(f"{folder}/status")

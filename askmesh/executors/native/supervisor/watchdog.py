@@ -11,7 +11,7 @@ from askmesh.executors.native.supervisor import usage
 from askmesh.executors.native.supervisor.messages import Instructions, Limit
 from askmesh.limits import MIB
 
-_OFTEN_S, _SELDOM_S = 0.03, 0.2
+_OFTEN_S, _SELDOM_S, _RAREST_S = 0.03, 0.2, 2.0
 _MIN_FREE_DISK_BYTES = 512 * MIB
 
 
@@ -31,7 +31,8 @@ class Watch:
         self._disk_bytes = instructions.disk_bytes + given_bytes
         # The node keeps room for itself, even if a job holds space where no walk can find it.
         self._floor_bytes = min(_MIN_FREE_DISK_BYTES, usage.free_disk_bytes() // 2)
-        self._mapped_bytes = 0
+        self._mapped_bytes, self._mapped_at = 0, 0.0
+        self._layout: dict[str, int] = {}
         self._lock = threading.Lock()
         self._running = True
 
@@ -58,10 +59,18 @@ class Watch:
             self.end("memory")
 
     def check_storage(self) -> None:
-        self._mapped_bytes = usage.shared_mapping_bytes(usage.process_ids())
+        self._measure_mappings()
         used = usage.disk_bytes(self._instructions.mounts)
         if used > self._disk_bytes or usage.free_disk_bytes() < self._floor_bytes:
             self.end("disk")
+
+    def _measure_mappings(self) -> None:
+        """A process with numpy has hundreds, and listing them costs more than all other checks."""
+        pids, now = usage.process_ids(), time.monotonic()
+        layout = usage.address_layout(pids)
+        if layout != self._layout or now - self._mapped_at > _RAREST_S - _SELDOM_S:
+            self._layout, self._mapped_at = layout, now
+            self._mapped_bytes = usage.shared_mapping_bytes(pids)
 
 
 class Watchdog:
@@ -69,7 +78,7 @@ class Watchdog:
         self.watch: Watch | None = None
         for check in (
             (Watch.check_processes, _OFTEN_S, 0.1),
-            (Watch.check_storage, _SELDOM_S, 2.0),
+            (Watch.check_storage, _SELDOM_S, _RAREST_S),
         ):
             threading.Thread(target=self._repeat, args=check, daemon=True).start()
 
