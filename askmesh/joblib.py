@@ -20,6 +20,7 @@ from joblib._parallel_backends import (
 from askmesh.client.functions.capture import kind_of
 from askmesh.client.functions.executor import Executor
 from askmesh.client.functions.futures import CallbackThread, CallFuture
+from askmesh.client.functions.pool import Pool
 from askmesh.errors import UsageError
 from askmesh.pickling.calls import SingleUse
 
@@ -27,6 +28,7 @@ _SIGNATURE = inspect.signature(Executor)
 _LEAST_JOBS = 2  # with one, joblib would run the tasks on this machine
 _BATCH_S = 0.3
 """Longer than a round trip to a distant node, and short enough for a second batch to wait there."""
+_LOCK_WAIT_S = 0.5
 _GROWTH = 8  # a batch holds at most this many times the tasks of one that has been measured
 
 
@@ -39,13 +41,19 @@ class _BatchExecutor(Executor):
 
     def submit_batch(self, batch: Any, reused: Sequence[object]) -> CallFuture[Any]:
         """Batches are all of one class, so it is their tasks that tell how long they take."""
-        return self._submit(kind_of(batch.items[0][0]), SingleUse(batch, reused), (), {})
+        try:
+            return self._submit(kind_of(batch.items[0][0]), SingleUse(batch, reused), (), {})
+        except RuntimeError as error:  # Python is exiting, and joblib would wait for this batch
+            failed = CallFuture[Any](self._pool.context)
+            failed.end(error)
+            return failed
 
 
 class _Loop:
     """The batches of one `Parallel`. It has a thread, since its inputs may wait for another's."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._open: dict[Any, Future[Any]] = {}
         """By joblib's callback."""
         self._last_values: dict[int, object] = {}
@@ -65,21 +73,29 @@ class _Loop:
         self._open[callback] = future
         future.when_done(partial(self._callbacks.call, partial(self._report, callback)))
 
-    def open_futures(self) -> set[Future[Any]]:
-        return set(self._open.copy().values())
+    def abort(self, parallel: Any) -> None:
+        """If `_report` keeps the lock, as it does while an input blocks, it does the rest."""
+        self._pool.stop(set(self._open.copy().values()))
+        if parallel._lock.acquire(timeout=_LOCK_WAIT_S):
+            try:
+                self._forget_failed_run(parallel)
+            finally:
+                parallel._lock.release()
 
     def _report(self, callback: Any) -> None:
         with callback.parallel._lock:  # throughout, so that no part of it falls into a later run
             callback(self._open.pop(callback))
+            self._forget_failed_run(callback.parallel)
             if not self._open:
                 self._last_values = {}
 
-
-def _forget_run(parallel: Any) -> None:
-    """Or the next run of a `Parallel` would get a failed one's unsent tasks and late endings."""
-    parallel._call_id = None
-    while not parallel._ready_batches.empty():
-        parallel._ready_batches.get()
+    def _forget_failed_run(self, parallel: Any) -> None:
+        """Or the next run of the `Parallel` would get its unsent tasks and its late endings."""
+        if parallel._aborting and parallel._call_id:
+            parallel._call_id = None
+            self._pool.stop(set(self._open.values()))
+            while not parallel._ready_batches.empty():
+                parallel._ready_batches.get()
 
 
 class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
@@ -92,7 +108,7 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         _SIGNATURE.bind(**keywords)
         super().__init__(nesting_level=nesting_level)
         self._keywords = keywords
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may close a generator, which aborts it
         self._executor: _BatchExecutor | None = None
         self._batch_size = 1
         self._loops: WeakKeyDictionary[Any, _Loop] = WeakKeyDictionary()
@@ -134,7 +150,7 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         """joblib holds the `Parallel`'s lock."""
         with self._lock:
             if (loop := self._loops.get(callback.parallel)) is None:
-                loop = self._loops[callback.parallel] = _Loop()
+                loop = self._loops[callback.parallel] = _Loop(self.executor._pool)
         future = self.executor.submit_batch(func, loop.reused_in(func))
         loop.follow(future, callback)
         return future
@@ -150,11 +166,7 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
         with self._lock:
             failed = [pair for pair in self._loops.items() if pair[0]._aborting]
         for parallel, loop in failed:
-            self.executor._pool.stop(loop.open_futures())  # a `submit` may be waiting for room
-            with parallel._lock:
-                if parallel._aborting:
-                    self.executor._pool.stop(loop.open_futures())
-                    _forget_run(parallel)
+            loop.abort(parallel)
 
     def terminate(self) -> None:
         self._batch_size = 1

@@ -1,10 +1,7 @@
 """Stand-ins for work that takes time and decides nothing, so that a seed is cheap."""
 
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from unittest.mock import patch
-
-from pydantic import TypeAdapter
 
 from askmesh.protocol.nostr.keys import Keys
 from askmesh.protocol.wire import Wire, sha256
@@ -22,11 +19,6 @@ class CheapKeys(Keys):
         return (int(self.public, 16) ^ int(peer, 16)).to_bytes(32)
 
 
-_codec = cache(TypeAdapter)
-_CODECS = {
-    f"askmesh.{module}.TypeAdapter": _codec
-    for module in ("trading.store.purchases", "trading.store.sales", "storage.key_value")
-}
 _CIPHERS = {
     "askmesh.protocol.nostr.events.is_signed": lambda digest, sig, key: sig == digest.hex() + key,
     "askmesh.protocol.nostr.nip44.encrypt": lambda plaintext, _: plaintext.decode(),
@@ -38,6 +30,6 @@ _CIPHERS = {
 def shortcuts(*, real_ciphers=False):
     with ExitStack() as stack:
         stack.enter_context(patch.object(Wire, "encode", later.encode))
-        for name, stand_in in (_CODECS if real_ciphers else _CODECS | _CIPHERS).items():
+        for name, stand_in in () if real_ciphers else _CIPHERS.items():
             stack.enter_context(patch(name, stand_in))
         yield

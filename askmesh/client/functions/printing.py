@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from contextvars import Context
 from typing import TextIO
 
 from askmesh.client.safe_text import safe
@@ -14,7 +15,8 @@ def show_output(stream: TextIO | None, data: bytes) -> None:
             text = data.decode(errors="replace")
             text = safe(text) if stream.isatty() else text
             encoding = getattr(stream, "encoding", None) or "utf-8"
-            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            # A notebook picks the cell by the context, and ours is that of the pool's start.
+            Context().run(stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
 
 

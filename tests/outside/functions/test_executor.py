@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
 from contextlib import closing
+from contextvars import ContextVar
 from operator import add
 from pathlib import Path
 from types import SimpleNamespace
@@ -148,6 +149,17 @@ def test_a_map_that_is_not_read_still_runs(mesh, monkeypatch, capsys):
         kept = pool.map(abs, iter(range(50)))
     assert sorted(map(int, capsys.readouterr().out.split())) == list(range(50))
     assert list(kept) == list(range(50))
+
+
+def test_prints_are_not_tied_to_the_notebook_cell_that_made_the_pool(mesh, monkeypatch):
+    cell, shown = ContextVar("cell", default="latest"), []
+    stream = SimpleNamespace(write=lambda text: shown.append((cell.get(), text)))
+    stream.flush = stream.isatty = bool
+    cell.set("first")
+    with Executor(home=mesh.home) as pool, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        pool.submit(print, "hello").result()
+    assert shown == [("latest", "hello\n")]
 
 
 def test_a_callback_may_submit_and_wait(pool):

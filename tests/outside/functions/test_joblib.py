@@ -2,7 +2,9 @@
 
 import gc
 import os
+import signal
 import sqlite3
+import subprocess
 import sys
 import threading
 import time
@@ -98,6 +100,40 @@ def test_a_loop_leaves_no_thread_and_no_argument_behind(backend):
                 gc.collect()
                 thread.join(0.01)
     assert not any(argument() for argument in arguments)
+
+
+def test_ctrl_c_ends_a_loop_whose_inputs_block(backend):
+    go_on = threading.Event()
+
+    def tasks():
+        yield from (delayed(abs)(n) for n in range(100, 104))
+        os.kill(os.getpid(), signal.SIGINT)
+        go_on.wait()
+        yield from (delayed(abs)(n) for n in range(104, 200))
+
+    parallel = Parallel(2)
+    with pytest.raises(KeyboardInterrupt):
+        parallel(tasks())
+    go_on.set()
+    assert parallel(delayed(abs)(-n) for n in range(5)) == list(range(5))
+
+
+@pytest.mark.parametrize("pause_s", [0, 1])
+def test_a_program_that_leaves_a_generator_open_exits_quietly(mesh, pause_s, tmp_path):
+    (tmp_path / "inputs.py").write_text(
+        "import time, joblib\ndef tasks():\n    for n in range(10**6):\n"
+        f"        time.sleep({pause_s} * (n > 3))\n        yield joblib.delayed(time.sleep)(0.01)"
+    )
+    text = f"""
+import askmesh.joblib, inputs, joblib
+options = dict(backend="askmesh", home={str(mesh.home)!r}, return_as="generator", batch_size=1)
+values = joblib.Parallel(2, **options)(inputs.tasks())
+print(next(values))
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", text], cwd=tmp_path, capture_output=True, text=True, timeout=200
+    )
+    assert (ended.returncode, ended.stdout) == (0, "None\n") and "Traceback" not in ended.stderr
 
 
 def test_a_budget_is_for_all_the_loops_of_a_block(mesh):
