@@ -8,7 +8,15 @@ from typing import Annotated, Literal, NamedTuple
 from annotated_types import MaxLen
 
 from askmesh.errors import Invalid
-from askmesh.limits import DAY_S, KIB, MAX_BATCH_ITEMS, MAX_FILES, MAX_INLINE_BYTES, MAX_TIMEOUT_S
+from askmesh.limits import (
+    DAY_S,
+    KIB,
+    MAX_BATCH_ITEMS,
+    MAX_FILES,
+    MAX_INLINE_BYTES,
+    MAX_TIMEOUT_S,
+    MIB,
+)
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.call_records import RECORD
 from askmesh.protocol.call_records import CallEnding as CallEnding
@@ -27,6 +35,7 @@ SEVERAL_SELLERS = "0" * 64
 MAX_DEFLATED_BYTES = 64 * KIB
 """Calls up to this size may fit in their task once deflated, which spares a blob's round trips."""
 
+_MAX_EARLY_BYTES = 4 * MIB  # since every job in a node's queue may fetch this much
 _PLAIN, _DEFLATED = b"p", b"z"
 
 
@@ -72,6 +81,10 @@ class FunctionTask(HardwareTask):
     @property
     def bodies(self) -> list[Body]:
         return [*super().bodies, *self.shared]
+
+    @property
+    def early_body(self) -> Body | None:
+        return self.calls if self.calls.blob and self.calls.size <= _MAX_EARLY_BYTES else None
 
 
 class CallOutcome(NamedTuple):

@@ -122,6 +122,11 @@ class Task(Wire):
     def bodies(self) -> list[Body]:
         return [value for _, value in self if isinstance(value, Body)]
 
+    @property
+    def early_body(self) -> Body | None:
+        """What a node fetches while the job queues, so that no core waits for it later."""
+        return None
+
     def key_forms(self) -> list[Self]:
         """What a key hashes. A new job is saved under the first, and an earlier one under any."""
         return [self]

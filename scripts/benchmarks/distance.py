@@ -64,6 +64,7 @@ async def jobs_on(net):
             "`Client.exec_each`, 100 inputs": partial(work.cat_each, client, 100),
             "One function call": partial(work.tiny_call, pool),
             "`Executor.map`, 1,000 calls": partial(work.map_calls, pool, 1000),
+            "`Executor.map`, 300 calls of 15 KB and 50 ms": partial(work.map_waits, pool, 300),
             "A gateway request": partial(chat, gateway, 50),
             "A follow-up turn, after 50 KB": follow_up,
             "`Client.embed`, one text": partial(work.embed, client, 1),

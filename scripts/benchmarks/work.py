@@ -5,6 +5,7 @@ import operator
 import os
 import secrets
 import struct
+import time
 import zlib
 from contextlib import asynccontextmanager
 from functools import partial
@@ -152,6 +153,13 @@ async def map_calls(pool, count):
     values = [secrets.randbits(60) for _ in range(count)]
     outputs = await asyncio.to_thread(lambda: list(pool.map(operator.neg, values)))
     expect(outputs, [-value for value in values])
+
+
+async def map_waits(pool, count):
+    """Each call brings 15 KB and waits 50 ms, so that its batch is a blob and needs no CPU."""
+    inputs = [os.urandom(15_000) for _ in range(count)]
+    outputs = pool.map(lambda data: time.sleep(0.05) or zlib.crc32(data), inputs)
+    expect(await asyncio.to_thread(list, outputs), list(map(zlib.crc32, inputs)))
 
 
 def kernel_case(loops):

@@ -23,7 +23,7 @@ def calls(count):
     )
 
 
-def simulate(count, seconds):
+def simulate(count, seconds, trip_s=TRIP_S):
     """Each node has one core. Gives the time that all calls took, and the batches."""
     planner, queue, slots = BatchPlanner(), calls(count), dict.fromkeys(seconds, 1)
     futures, free_at = [call.future for call in queue], dict.fromkeys(seconds, 0.0)
@@ -31,8 +31,8 @@ def simulate(count, seconds):
 
     def send(batch):
         each_s = seconds[batch.seller]
-        started = min(len(batch.calls), 1 + int(2 * BATCH_S / each_s))
-        free_at[batch.seller] = max(free_at[batch.seller], now + TRIP_S) + started * each_s
+        started = min(len(batch.calls), 1 + int(2 * max(BATCH_S, batch.expected_s or 0) / each_s))
+        free_at[batch.seller] = max(free_at[batch.seller], now + trip_s) + started * each_s
         heapq.heappush(endings, (free_at[batch.seller], next(order), batch, started))
         running.append(batch)
         sent.append(batch)
@@ -47,6 +47,7 @@ def simulate(count, seconds):
             _, _, batch, started = heapq.heappop(endings)
             running.remove(batch)
             planner.learn("f", batch.seller, [seconds[batch.seller]] * started)
+            planner.learn_trip(batch.seller, now - batch.sent_at - started * seconds[batch.seller])
             for call in batch.calls[:started]:
                 if not call.future.done():
                     call.future.set_result(None)
@@ -67,6 +68,11 @@ def test_long_calls_go_singly_and_only_once():
 def test_no_core_waits_for_a_round_trip():
     took_s, _ = simulate(2000, {"a": 0.01, "b": 0.01})
     assert took_s < 10 + 4 * TRIP_S + 0.02
+
+
+def test_batches_grow_so_that_a_distant_node_is_kept_busy():
+    took_s, _ = simulate(2000, {"a": 0.01, "b": 0.01}, trip_s=0.3)
+    assert took_s < 10 + 4 * 0.3
 
 
 @pytest.mark.parametrize(("each_s", "trips"), [(1, 2), (60, 20)])

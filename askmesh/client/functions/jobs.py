@@ -224,7 +224,7 @@ class BatchJobs:
             "calls": await put(pack_calls(pickles, small)),
             "initializer": self._template.initializer if batch.calls else None,
             "values_from": None if self._trust else batch.values_from,
-            "start_within_s": 2 * BATCH_S,
+            "start_within_s": 2 * max(BATCH_S, batch.expected_s or 0),
         }
         return self._template.model_copy(update=fields)
 

@@ -8,7 +8,7 @@ from askmesh.client.functions.calls import PendingCall, PlannedBatch
 from askmesh.limits import MAX_BATCH_ITEMS, MIB
 
 BATCH_S = 0.15
-"""Well under the time for which a node lets a job queue, so that a second batch can wait there."""
+"""For a near node. It is well under the time for which a second batch may queue there."""
 _LEAST_BATCH_S = 0.008  # a job costs about this much, so splitting such a batch gains nothing
 _BATCH_BYTES = 4 * MIB
 _GROWTH = 32  # a batch holds at most this many times the calls that have been measured
@@ -34,6 +34,7 @@ class _Kind:
 class BatchPlanner:
     def __init__(self) -> None:
         self._kinds: dict[str, _Kind] = {}
+        self._trips_s: dict[str, float] = {}
 
     def learn(self, kind: str, seller: str, seconds: Sequence[float]) -> None:
         if kind not in self._kinds and len(self._kinds) >= _KEPT_KINDS:
@@ -44,6 +45,10 @@ class BatchPlanner:
         known.measured += len(seconds)
         if known.seconds[seller] <= 2 * min(known.seconds.values()):
             known.longest_s = max(known.longest_s / 2, *seconds)
+
+    def learn_trip(self, seller: str, overhead_s: float) -> None:
+        """Only the least counts, since the others include a wait in the node's queue."""
+        self._trips_s[seller] = min(overhead_s, self._trips_s.get(seller, overhead_s))
 
     def knows(self, kind: str) -> bool:
         return kind in self._kinds
@@ -108,6 +113,8 @@ class BatchPlanner:
     def _fill(self, queue: deque[PendingCall], seller: str, most: int, now: float) -> PlannedBatch:
         first, calls = queue[0], list[PendingCall]()
         total_s, size, kind, each_s = 0.0, 0, "", 0.0
+        # It should last until the next is there, which takes a second trip if that is a blob.
+        batch_s = min(max(BATCH_S, 2 * self._trips_s.get(seller, 0)), _SHORT_CALL_S)
         while queue and len(calls) < most:
             call = queue[0]
             if call.kind != kind:
@@ -115,7 +122,7 @@ class BatchPlanner:
                     break
                 kind, each_s = call.kind, known.seconds_on(seller)
             size += call.wire_bytes if call.inputs else len(call.call.data)
-            is_full = total_s + each_s > BATCH_S or size > _BATCH_BYTES
+            is_full = total_s + each_s > batch_s or size > _BATCH_BYTES
             # A call with no inputs stays out of the workers that load other nodes' values.
             is_alike = call.setup is first.setup and bool(call.inputs) == bool(first.inputs)
             if calls and (is_full or not is_alike or call.least_msat):

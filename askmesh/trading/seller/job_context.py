@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 
@@ -19,6 +19,7 @@ from askmesh.market.seller.fuel_meter import FuelMeter
 from askmesh.market.seller.machine import Extended, Finished, Sale
 from askmesh.ports import Child, Outcome, Reason, Requester, TaskExecutor, Trade
 from askmesh.protocol.approvals import Approval, Question, approval_line
+from askmesh.protocol.bodies import Body
 from askmesh.protocol.features import PARTS, REUPLOAD, RUN_STATE
 from askmesh.protocol.jobs import cost_msat
 from askmesh.protocol.offers import Offer
@@ -108,6 +109,7 @@ class RunningJob:
         self._entries = len(self.journal)
         self._task: Task
         self._timeout: asyncio.Timeout | None = None
+        self._early_fetch: asyncio.Task[None] | None = None
         self._upload: asyncio.Timeout | None = None
         self._is_stopped = sale.cancelled
         self.is_void = False
@@ -202,6 +204,8 @@ class RunningJob:
         finally:
             self._timeout = None
             self._close_streams()
+            if self._early_fetch:
+                self._early_fetch.cancel()
         return None
 
     def _failure(self, error: Exception) -> Failure:
@@ -240,12 +244,18 @@ class RunningJob:
         needs = self._task.needs
         if refusal := admission.refuse_needs(needs, self._offer):
             return refusal
+        if body := self._task.early_body:
+            self._early_fetch = self._services.supervisor.spawn(self._fetch_early(body))
         if takes_slot:
             await self._slot.take(needs, queue_s)
         self.has_begun = True
         if self._is_stopped or self._time_left_s() <= 0:
             await asyncio.Future()  # the timeout is about to fire
         return None
+
+    async def _fetch_early(self, body: Body) -> None:
+        with suppress(Exception):  # the executor tries again, and says what is wrong
+            await self._services.blobs.get(body)
 
     def _time_left_s(self) -> float:
         return self._sale.deadline + self.reporter.setup_s - self._services.clock.now()

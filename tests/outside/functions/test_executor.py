@@ -162,6 +162,28 @@ def test_prints_are_not_tied_to_the_notebook_cell_that_made_the_pool(mesh, monke
     assert shown == [("latest", "hello\n")]
 
 
+def test_a_node_fetches_a_batch_while_that_waits_for_a_core():
+    def cached(node):
+        return [one for one in Path(node.home).glob("blobs/*") if len(one.name) == 64]
+
+    def sleeps(net):
+        return any(job.label == "sleep" and job.status == "running" for job in jobs(net))
+
+    with blocking_testnet(1) as net:
+        first, second = (Executor(home=net.home, cpus=os.cpu_count()) for _ in range(2))
+        with first, second:
+            second.submit(int).result()
+            first.submit(time.sleep, 999)
+            until(lambda: sleeps(net))
+            waiting = second.submit(max, *map(os.urandom, [1000] * 100))
+            try:
+                until(lambda: cached(net.nodes[0]))
+                assert not waiting.done()
+            finally:
+                command(net, "cancel", first.id)
+            assert len(waiting.result()) == 1000
+
+
 def test_a_callback_may_submit_and_wait(pool):
     found, done = [], threading.Event()
 
