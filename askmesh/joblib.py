@@ -84,18 +84,22 @@ class _Loop:
 
     def _report(self, callback: Any) -> None:
         with callback.parallel._lock:  # throughout, so that no part of it falls into a later run
-            callback(self._open.pop(callback))
-            self._forget_failed_run(callback.parallel)
+            try:
+                callback(self._open.pop(callback))
+            finally:
+                self._forget_failed_run(callback.parallel)
             if not self._open:
                 self._last_values = {}
 
     def _forget_failed_run(self, parallel: Any) -> None:
         """Or the next run of the `Parallel` would get its unsent tasks and its late endings."""
-        if parallel._aborting and parallel._call_id:
+        if not parallel._aborting:
+            return
+        if parallel._call_id:
             parallel._call_id = None
             self._pool.stop(set(self._open.values()))
-            while not parallel._ready_batches.empty():
-                parallel._ready_batches.get()
+        while not parallel._ready_batches.empty():  # each time, since the run may yet add some
+            parallel._ready_batches.get()
 
 
 class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]

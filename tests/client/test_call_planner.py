@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from askmesh.client.functions.calls import PendingCall
-from askmesh.client.functions.planner import BATCH_S, BatchPlanner
+from askmesh.client.functions.planner import BatchPlanner, start_within_s
 from tests.support.deals import NOW
 from tests.support.market import OTHER, SELLER, make_directory, make_order
 
@@ -31,7 +31,7 @@ def simulate(count, seconds, trip_s=TRIP_S):
 
     def send(batch):
         each_s = seconds[batch.seller]
-        started = min(len(batch.calls), 1 + int(2 * max(BATCH_S, batch.expected_s or 0) / each_s))
+        started = min(len(batch.calls), 1 + int(start_within_s(batch) / each_s))
         free_at[batch.seller] = max(free_at[batch.seller], now + trip_s) + started * each_s
         heapq.heappush(endings, (free_at[batch.seller], next(order), batch, started))
         running.append(batch)
@@ -71,8 +71,8 @@ def test_no_core_waits_for_a_round_trip():
 
 
 def test_batches_grow_so_that_a_distant_node_is_kept_busy():
-    took_s, _ = simulate(2000, {"a": 0.01, "b": 0.01}, trip_s=0.3)
-    assert took_s < 10 + 4 * 0.3
+    took_s, _ = simulate(2000, {"a": 0.01, "b": 0.01}, trip_s=0.25)
+    assert took_s < 10 + 4 * 0.25
 
 
 @pytest.mark.parametrize(("each_s", "trips"), [(1, 2), (60, 20)])

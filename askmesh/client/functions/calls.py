@@ -72,6 +72,8 @@ class PlannedBatch:
     budget_msat: int = 0
     unwanted_at: float | None = None
     is_withdrawn: bool = False
+    has_moved: bool = False
+    """If so, `sent_at` is when another node said that it had started."""
 
     @property
     def values_from(self) -> str | None:

@@ -274,7 +274,7 @@ class Dispatcher:
         seconds, won = defaultdict[str, list[float]](list), dict[int, PendingCall]()
         seller = result.seller or SEVERAL_SELLERS
         maker = seller if batch.values_from in (None, seller) else SEVERAL_SELLERS
-        if outcomes:
+        if outcomes and not batch.has_moved:
             took_s = self._clock.now() - batch.sent_at
             self._planner.learn_trip(seller, took_s - sum(one.seconds for one in outcomes))
         for position, (call, outcome) in enumerate(zip(batch.calls, outcomes, strict=False)):

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from askmesh.client.client import Client
 from askmesh.client.functions.calls import PendingCall, PlannedBatch
 from askmesh.client.functions.pins import ResolvedPins
-from askmesh.client.functions.planner import BATCH_S
+from askmesh.client.functions.planner import start_within_s
 from askmesh.client.functions.printing import show_note
 from askmesh.client.functions.record import PoolRecord
 from askmesh.client.functions.values import lost, restore
@@ -224,7 +224,7 @@ class BatchJobs:
             "calls": await put(pack_calls(pickles, small)),
             "initializer": self._template.initializer if batch.calls else None,
             "values_from": None if self._trust else batch.values_from,
-            "start_within_s": 2 * max(BATCH_S, batch.expected_s or 0),
+            "start_within_s": start_within_s(batch),
         }
         return self._template.model_copy(update=fields)
 
@@ -237,6 +237,7 @@ class BatchJobs:
     def _on_event(self, batch: PlannedBatch, event: RunEvent) -> None:
         if event.type == "started" and event.seller != batch.seller:
             batch.seller, batch.sent_at = event.seller, self._trader.services.clock.now()
+            batch.has_moved = True
         elif event.type == "note" and SLOTS_BUSY.reason not in event.text:
             show_note(
                 f"{self._client.name(batch.seller)}: {event.text}" if batch.seller else event.text

@@ -80,6 +80,19 @@ def test_a_parallel_that_has_failed_gives_only_its_next_loops_values(backend, n_
             assert list(parallel(delayed(abs)(-n) for n in range(5))) == list(range(5))
 
 
+def test_a_failure_while_the_first_tasks_are_read_leaves_none_for_the_next_loop(backend):
+    def tasks():
+        for n in range(10**6):
+            time.sleep(0.002)
+            yield delayed(divmod)(1, n)
+
+    with Parallel(4, pre_dispatch="all", batch_size=1) as parallel:
+        for _ in range(40):
+            with pytest.raises(ZeroDivisionError):
+                parallel(tasks())
+            assert parallel([delayed(abs)(-1)]) == [1]
+
+
 def test_one_loop_may_feed_another(backend):
     first = Parallel(2, return_as="generator")(delayed(abs)(-n) for n in range(300))
     assert Parallel(2)(delayed(pow)(n, 2) for n in first) == [n**2 for n in range(300)]
