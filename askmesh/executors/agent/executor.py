@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from askmesh.errors import Invalid, JobFailed, Unavailable
@@ -168,13 +169,18 @@ class AgentExecutor(NodeExecutor):
         rates = self._parts.settings.node.rates_offered
         return command_tool(host, setup, rates["native"], rates["agent"])
 
+    @cached_property
+    def _sandbox_packages(self) -> asyncio.Future[str]:
+        """Read once, however many first jobs come together."""
+        return asyncio.get_running_loop().run_in_executor(None, installed_packages)
+
     async def _fix_grant(self, state: RunState, profile: Profile, leases: ExitStack) -> None:
         tools: list[Tool] = [*self._tools]
         if state.can_see:
             seeing = fetch_blob.described("An image is shown to you as a picture.")
             tools[tools.index(fetch_blob)] = seeing
         if state.model and PYTHON in self._parts.runtimes:
-            packages = await asyncio.to_thread(installed_packages)
+            packages = await asyncio.shield(self._sandbox_packages)
             tools = [one.described(packages) if one.name == "run_python" else one for one in tools]
         if state.task.commands:
             tools.append(await self._command_tool(state.task.commands, state.context))

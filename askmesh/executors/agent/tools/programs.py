@@ -5,7 +5,6 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 
 from askmesh.errors import JobFailed
 from askmesh.executors.agent.run_state import RunningCall
@@ -94,7 +93,6 @@ def program_tools(sandbox: NodeSandbox, runtimes: Collection[str]) -> list[Tool]
     return [run_python, run_wasm] if PYTHON in runtimes else [run_wasm]
 
 
-@cache
 def installed_packages() -> str:
     """For the description of `run_python`. It reads the names of thousands of files."""
     if (runtime := installed().get(PYTHON)) is None:
