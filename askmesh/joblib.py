@@ -20,14 +20,13 @@ from joblib._parallel_backends import (
 from askmesh.client.functions.capture import kind_of
 from askmesh.client.functions.executor import Executor
 from askmesh.client.functions.futures import CallbackThread, CallFuture
+from askmesh.client.functions.planner import FAR_BATCH_S
 from askmesh.client.functions.pool import Pool
 from askmesh.errors import UsageError
 from askmesh.pickling.calls import SingleUse
 
 _SIGNATURE = inspect.signature(Executor)
 _LEAST_JOBS = 2  # with one, joblib would run the tasks on this machine
-_BATCH_S = 0.3
-"""Longer than a round trip to a distant node, and short enough for a second batch to wait there."""
 _LOCK_WAIT_S = 0.5
 _GROWTH = 8  # a batch holds at most this many times the tasks of one that has been measured
 
@@ -162,7 +161,7 @@ class AskmeshBackend(ParallelBackendBase):  # type: ignore[misc]
     def retrieve_result_callback(self, out: CallFuture[Any]) -> Any:
         """joblib's own measure of a batch would count its round trip and its wait as work."""
         values = out.result()
-        fitting = round(len(values) * _BATCH_S / max(out.seconds, 1e-6))
+        fitting = round(len(values) * FAR_BATCH_S / max(out.seconds, 1e-6))
         self._batch_size = max(1, min(fitting, max(_GROWTH * len(values), self._batch_size)))
         return values
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from askmesh.client.functions.calls import PendingCall, PlannedBatch
 from askmesh.limits import MAX_BATCH_ITEMS, MIB
 
-BATCH_S, _FAR_BATCH_S = 0.15, 0.3
+_NEAR_BATCH_S, FAR_BATCH_S = 0.15, 0.3
 _LAST_START_S = 0.45
 """All are under the time for which a node lets a job queue, so that a second batch can wait."""
 _LEAST_BATCH_S = 0.008  # a job costs about this much, so splitting such a batch gains nothing
@@ -34,7 +34,7 @@ class _Kind:
 
 def start_within_s(batch: PlannedBatch) -> float:
     """If its calls are longer than expected, those not started by then go in another batch."""
-    return min(2 * max(BATCH_S, batch.expected_s or 0), _LAST_START_S)
+    return min(2 * max(_NEAR_BATCH_S, batch.expected_s or 0), _LAST_START_S)
 
 
 class BatchPlanner:
@@ -120,7 +120,7 @@ class BatchPlanner:
         first, calls = queue[0], list[PendingCall]()
         total_s, size, kind, each_s = 0.0, 0, "", 0.0
         # It should last until the next is there, which takes a second trip if that is a blob.
-        batch_s = min(max(BATCH_S, 2 * self._trips_s.get(seller, 0)), _FAR_BATCH_S)
+        batch_s = min(max(_NEAR_BATCH_S, 2 * self._trips_s.get(seller, 0)), FAR_BATCH_S)
         while queue and len(calls) < most:
             call = queue[0]
             if call.kind != kind:
