@@ -126,8 +126,8 @@ class Trader:
         """Become the home's node, and take up what an earlier one left."""
         from askmesh.trading.approvals.requests import ApprovalRequests
         from askmesh.trading.seller.driver import SellerDriver
-        from askmesh.trading.seller.job_context import NodeResources
         from askmesh.trading.seller.offer import OfferPublisher
+        from askmesh.trading.seller.resources import NodeResources
         from askmesh.trading.seller.slots import Slots
         from askmesh.trading.store.sales import Sales
 

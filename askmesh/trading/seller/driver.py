@@ -24,7 +24,8 @@ from askmesh.protocol.payment import Pay
 from askmesh.protocol.receipts import Receipt, sign_public_receipt, sign_receipt
 from askmesh.supervisor import Crashed
 from askmesh.trading.driver import Driver, tally
-from askmesh.trading.seller.job_context import NodeResources, RunningJob
+from askmesh.trading.seller.job_context import RunningJob
+from askmesh.trading.seller.resources import NodeResources
 from askmesh.trading.store import ledger
 from askmesh.trading.store.audit import AuditEntry
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import cached_property, partial
 
 from pydantic import JsonValue
@@ -17,7 +17,7 @@ from askmesh.market.seller import admission, failures
 from askmesh.market.seller.admission import Refusal
 from askmesh.market.seller.fuel_meter import FuelMeter
 from askmesh.market.seller.machine import Extended, Finished, Sale
-from askmesh.ports import Child, Outcome, Reason, Requester, TaskExecutor, Trade
+from askmesh.ports import Child, Outcome, Reason, Requester, Trade
 from askmesh.protocol.approvals import Approval, Question, approval_line
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.features import PARTS, REUPLOAD, RUN_STATE
@@ -27,8 +27,7 @@ from askmesh.protocol.progress import MAX_EVENT_CHARS, RunEvent, Stream
 from askmesh.protocol.reports import Failure, Flag
 from askmesh.protocol.results import Result
 from askmesh.protocol.tasks import Needs, Task
-from askmesh.settings.file import Settings
-from askmesh.trading.approvals.requests import ApprovalOutcome, ApprovalRequests
+from askmesh.trading.approvals.requests import ApprovalOutcome
 from askmesh.trading.buyer.driver import BuyerDriver
 from askmesh.trading.seller.buyer_calls import BuyerCalls
 from askmesh.trading.seller.children import Children
@@ -36,30 +35,16 @@ from askmesh.trading.seller.children_blobs import keep_for_buyer
 from askmesh.trading.seller.progress import ProgressReporter
 from askmesh.trading.seller.receipts import bill
 from askmesh.trading.seller.requesters import first_sale, requester_of
-from askmesh.trading.seller.slots import SlotClaim, Slots
+from askmesh.trading.seller.resources import NodeResources
+from askmesh.trading.seller.slots import SlotClaim
 from askmesh.trading.seller.streams import StreamCutter
 from askmesh.trading.store.audit import AuditEntry
-from askmesh.trading.store.sales import Sales
 from askmesh.trading.store.writer import Write
 from askmesh.trading.transfers import Transfers
 
 log = logging.getLogger(__name__)
 
 _SETUP_REPORT_S = 10.0
-
-
-@dataclass(slots=True)
-class NodeResources:
-    """What all of a node's jobs share."""
-
-    buyer_driver: BuyerDriver
-    sales: Sales
-    approvals: ApprovalRequests
-    slots: Slots
-    executors: Mapping[str, TaskExecutor]
-    settings: Settings
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set when a sale moves, or a job begins to wait for a person."""
 
 
 class RunningJob:
