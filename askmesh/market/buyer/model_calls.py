@@ -12,6 +12,10 @@ from askmesh.structs import Struct
 
 _TIMING_LIFE_S = 60.0  # then the offer's figures count again, so a slow spell is forgiven
 _FAILURE_LIFE_S = 5.0
+_LEAST_HANG_S = 1.0
+_HANG_FACTOR = 3  # of the time that a call was likely to take
+_HANG_LIFE_S = 30.0  # it doubles at each hang in a row, since each costs a caller its request
+_LONGEST_HANG_LIFE_S = 600.0
 _USUAL_PROMPT_TOKENS_PER_S = 2000
 _USUAL_OUTPUT_TOKENS_PER_S = 100
 _SMALLEST_WINDOW_TOKENS = 2047
@@ -44,6 +48,11 @@ class Pace(NamedTuple):
     output_tokens_per_s: int
 
 
+class _Hang(NamedTuple):
+    ends_at: float
+    life_s: float
+
+
 class ModelCalls(Struct, frozen=False):
     running: Counter[Server] = field(default_factory=Counter)
     waiting: dict[str, WaitingLine] = field(default_factory=dict)
@@ -56,6 +65,7 @@ class ModelCalls(Struct, frozen=False):
     _timings: dict[tuple[str, str], tuple[Speed, float]] = field(default_factory=dict)
     _began_at: dict[str, float] = field(default_factory=dict)
     _failed_at: dict[str, float] = field(default_factory=dict)
+    _hangs: dict[str, _Hang] = field(default_factory=dict)
     _output_tokens: float = 0
 
     def wait(self, order: Order) -> None:
@@ -103,6 +113,7 @@ class ModelCalls(Struct, frozen=False):
         speed = self._timed(seller, model, now) or Speed()
         speed.record(max(usage.input_tokens - usage.cached_tokens, 0), usage.output_tokens, took_s)
         self._timings[seller, model] = speed, now
+        self._hangs.pop(seller, None)
         usual = self._output_tokens or usage.output_tokens
         self._output_tokens = usual * _KEPT + usage.output_tokens * (1 - _KEPT)
 
@@ -121,8 +132,24 @@ class ModelCalls(Struct, frozen=False):
     def note_failure(self, seller: str, now: float) -> None:
         self._failed_at[seller] = now
 
+    def note_silence(
+        self, seller: str, model: ModelOffer, prompt: PromptFacts, took_s: float, now: float
+    ) -> None:
+        """A call has ended without a word. A server that hangs gives no other sign."""
+        likely_s, last = 0.0, self._hangs.get(seller)
+        if pace := self.pace(seller, model, now):
+            likely_s = prompt.tokens / pace.prompt_tokens_per_s
+            likely_s += self.likely_output_tokens(prompt) / pace.output_tokens_per_s
+        if took_s > max(_LEAST_HANG_S, _HANG_FACTOR * likely_s) and not self._hangs_at(seller, now):
+            life_s = min(2 * last.life_s, _LONGEST_HANG_LIFE_S) if last else _HANG_LIFE_S
+            self._hangs[seller] = _Hang(now + life_s, life_s)
+
     def has_failed(self, seller: str, now: float) -> bool:
-        return seller in self._failed_at and now < self._failed_at[seller] + _FAILURE_LIFE_S
+        erred = seller in self._failed_at and now < self._failed_at[seller] + _FAILURE_LIFE_S
+        return erred or self._hangs_at(seller, now)
+
+    def _hangs_at(self, seller: str, now: float) -> bool:
+        return seller in self._hangs and now < self._hangs[seller].ends_at
 
     def _timed(self, seller: str, model: str, now: float) -> Speed | None:
         speed, at = self._timings.get((seller, model), (None, 0))

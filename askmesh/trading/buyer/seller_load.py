@@ -23,7 +23,8 @@ class SellerLoad:
         self._driver, self._services = driver, driver.services
         self._reputation, self._directory = reputation, reputation.directory
         self._conversations = conversations
-        self._call_s: dict[str, float] = {}  # of the calls whose receipts are being checked
+        self._left_calls: dict[str, tuple[str, float]] = {}
+        """The seller and the seconds of each call that is over, until its outcome is known."""
         self._awaiting_room: dict[str, None] = {}
 
     def moved(self, key: str, old: Purchase | None, new: Purchase | None) -> None:
@@ -35,9 +36,11 @@ class SellerLoad:
         if (purchase := new or old) is None:
             return
         if (is_call := purchase.order.job.task_type.needs_model) and left != joined:
-            self._move_call(purchase.order, left, joined)
+            self._move_call(purchase, left, joined)
         if new is None:
-            self._call_s.pop(key, None)
+            self._left_calls.pop(key, None)
+        elif new.ending and new.ending.status != "completed":
+            self._learn_from_silence(new)
         if left == joined and freed is locked:
             return
         for seller, award, sign in ((left, freed, -1), (joined, locked, 1)):
@@ -52,20 +55,28 @@ class SellerLoad:
             use_room = self._services.supervisor.guard(self.use_room, "waking a job that waits")
             asyncio.get_running_loop().call_soon(use_room)
 
-    def _move_call(self, order: Order, left: str | None, joined: str | None) -> None:
-        calls, job_id, now = self._directory.calls, order.job.id, self._services.clock.now()
-        if left and (began_at := calls.leave(job_id)) is not None:
-            self._call_s[job_id] = now - began_at
+    def _move_call(self, purchase: Purchase, left: str | None, joined: str | None) -> None:
+        order, calls, now = purchase.order, self._directory.calls, self._services.clock.now()
+        if left and (began_at := calls.leave(order.job.id)) is not None:
+            self._left_calls[order.job.id] = left, now - began_at
         if joined:
-            self._call_s.pop(job_id, None)
-            calls.begin(job_id, joined, self._directory.model_for(order, joined), now)
+            self._learn_from_silence(purchase)
+            self._left_calls.pop(order.job.id, None)
+            calls.begin(order.job.id, joined, self._directory.model_for(order, joined), now)
+
+    def _learn_from_silence(self, purchase: Purchase) -> None:
+        order = purchase.order
+        if order.prompt and not purchase.has_words and (call := self._left_calls.get(order.job.id)):
+            (seller, took_s), now = call, self._services.clock.now()
+            if model := self._directory.model_for(order, seller):
+                self._directory.calls.note_silence(seller, model, order.prompt, took_s, now)
 
     def learn_from_call(self, order: Order, result: Result) -> None:
         if order.prompt and result.seller and result.usage:
             self._conversations.note(order.prompt, Answerer(result.seller, result.profile))
             model = self._directory.model_for(order, result.seller)
-            if model and (took_s := self._call_s.get(order.job.id)):
-                calls, now = self._directory.calls, self._services.clock.now()
+            if model and (call := self._left_calls.get(order.job.id)):
+                (_, took_s), calls, now = call, self._directory.calls, self._services.clock.now()
                 calls.note_timing(result.seller, model.model, result.usage, took_s, now)
 
     def use_room(self) -> None:

@@ -111,6 +111,25 @@ def test_other_buyers_calls_count_and_our_own_only_once():
     assert chosen(directory, chat()) == FAST
 
 
+def test_a_server_that_hangs_is_passed_over_for_longer_each_time_until_it_answers():
+    directory = pool(speed(100), speed(10))
+    calls, model = directory.calls, directory.model_for(chat(), FAST)
+
+    def silence(took_s, now):
+        calls.note_silence(FAST, model, chat().prompt, took_s, now)
+
+    silence(5, now=0)  # a caller may well give up on a call that takes 2 s
+    assert chosen(directory, chat()) == FAST
+    for _ in range(3):
+        silence(7, now=0)
+    assert [chosen(directory, chat(holder=FAST), now) for now in (29, 31)] == [SLOW, FAST]
+    silence(7, now=40)
+    assert [chosen(directory, chat(), now) for now in (99, 101)] == [SLOW, FAST]
+    silence(7, now=110)
+    calls.note_timing(FAST, "m", USAGE, 2, now=111)
+    assert chosen(directory, chat(), 112) == FAST
+
+
 def test_a_server_that_has_failed_is_passed_over_for_a_moment():
     directory = pool(speed(100), speed(10))
     directory.calls.note_failure(FAST, 0)
