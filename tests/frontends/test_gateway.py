@@ -177,6 +177,16 @@ async def test_requests_at_once_never_pass_the_budget_and_the_rest_are_told(
     assert gateway.shared_budget.spent_msat <= budget_msat
 
 
+async def test_a_reply_that_the_budget_cuts_short_is_given_to_whoever_paid_for_it(net, model):
+    model.script = lambda seen: Say("So far", usage=(10, seen.body["max_tokens"]), cut=True)
+    async with open_gateway(net, 3000) as gateway:
+        [choice] = (await gateway.ask()).choices
+        with pytest.raises(openai.APIStatusError, match=r"may cost up to [\d,]+ msat, and the"):
+            await gateway.ask()
+    assert (choice.message.content, choice.finish_reason) == ("So far", "length")
+    assert 2900 < gateway.shared_budget.spent_msat <= 3000
+
+
 async def test_a_base_url_may_lack_v1_and_a_wrong_one_is_told_the_routes(gateway, model):
     model.script = ["Hi"]
     root = str(gateway.api.base_url).removesuffix("/v1/")

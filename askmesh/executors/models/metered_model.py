@@ -16,7 +16,7 @@ from askmesh.dialects.error_bodies import OVERFLOW_CODE
 from askmesh.dialects.errors import ModelError, NoConnection, UnusableReply
 from askmesh.dialects.json_shapes import Members, without_nulls
 from askmesh.dialects.messages.request_writer import Messages
-from askmesh.dialects.request_writer import ModelRequest, RequestWriter, effort_of
+from askmesh.dialects.request_writer import ModelRequest, RequestWriter
 from askmesh.dialects.responses.request_writer import Responses
 from askmesh.dialects.token_estimates import cache_surcharge
 from askmesh.errors import JobFailed
@@ -27,11 +27,16 @@ from askmesh.executors.models.model_call import Counted, ModelCall
 from askmesh.executors.models.ollama_window import OllamaWindow
 from askmesh.executors.models.prompts import unfence
 from askmesh.executors.models.provider_payment import CANNOT_PAY, ProviderWallet
-from askmesh.executors.models.refused_fields import SCHEMA_FIELDS, RefusedFields, refuses_echo
+from askmesh.executors.models.refused_fields import (
+    SCHEMA_FIELDS,
+    KnownRefusals,
+    RefusedFields,
+    refuses_echo,
+)
 from askmesh.executors.models.stream_forwarder import StreamForwarder
 from askmesh.model_speed import Speed
 from askmesh.ports import Meter
-from askmesh.protocol.chat import Effort, JsonObject, Reply, Turn, Usage
+from askmesh.protocol.chat import JsonObject, Reply, Turn, Usage
 from askmesh.protocol.offers import ModelOffer
 from askmesh.protocol.reports import ServerFailed
 from askmesh.settings.models import ModelSettings
@@ -74,8 +79,7 @@ class MeteredModel:
         self.server = ModelHttp(name, settings, self._dialect, wallet)
         self.needs_probe = asyncio.Event()
         self._words = EncodingCache[Turn, int](_words_to_read)
-        self._refused: dict[Effort | None, frozenset[str]] = {}
-        """Some models take a sampling field only while they do not reason."""
+        self._refusals = KnownRefusals()
         self.speed = Speed()
         self._worst_case_until: dict[str, float] = {}
         self._counted = WeakKeyDictionary[Meter, Counted]()
@@ -118,10 +122,11 @@ class MeteredModel:
         self._charge(call, meter)
         if self._is_paid:
             self._counted[meter] = call.counted()
+        if request.verbatim:  # its buyer takes the rest from the result, also a cut one
+            return reply
         if reply.stop == "length" and reply.usage.output_tokens >= call.max_tokens < wanted_tokens:
             meter.require(meter.remaining + 1)  # the meter knows if fuel or budget ran out
-        if not request.verbatim:  # whose buyer takes the rest from the result
-            forwarder.finish(reply.turn)
+        forwarder.finish(reply.turn)
         return reply
 
     def _is_quick(self, call: ModelCall) -> bool:
@@ -176,9 +181,7 @@ class MeteredModel:
         is_hurried = call.request.verbatim or not call.request.patient
         backoff = Backoff((0,) if is_hurried else RETRY_WAITS_S, jitter=True)
         outage: Backoff | None = None
-        steering = call.request.steering
-        effort = effort_of(steering) if steering else None
-        refused = RefusedFields(self._refused.get(effort, frozenset()))
+        refused = RefusedFields(self._refusals.of(call.request))
         while True:
             fuel, pieces_before = self._fit(call, wanted_tokens, meter), forwarder.pieces
             stream = forwarder.is_followed or not self._is_quick(call)
@@ -194,7 +197,7 @@ class MeteredModel:
                 if call.reply.stop and (self._is_paid or forwarder.pieces > pieces_before):
                     self._charge(call, meter)
                 call.reset()
-                if field := refused.learn(error, controls, steering):
+                if field := refused.learn(error, controls, call.request.steering):
                     if field in SCHEMA_FIELDS:
                         call.explain_schema()
                     continue
@@ -210,7 +213,7 @@ class MeteredModel:
             else:
                 if self.trouble:
                     self.needs_probe.set()
-                self._refused[effort] = refused.lasting
+                self._refusals.note(call.request, refused.proven)
                 return reply
 
     def _is_outage(self, error: ModelError) -> bool:

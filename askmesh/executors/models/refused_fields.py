@@ -1,12 +1,14 @@
 """Which field of a request a server has turned down, if a call can do without it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from askmesh.dialects.errors import ModelError
 from askmesh.dialects.json_shapes import Members
-from askmesh.dialects.request_writer import SAMPLING
+from askmesh.dialects.request_writer import SAMPLING, ModelRequest, effort_of
+from askmesh.limits import MIB
 from askmesh.protocol.chat import Steering
+from askmesh.recent_values import RecentValues
 
 SCHEMA_FIELDS = ("response_format", "text.format", "output_config")
 
@@ -27,10 +29,7 @@ _DISPENSABLE = {
     "effort": "effort",
 }
 """Each with the words by which a server's error names it."""
-_LASTING = frozenset(
-    {"max_tokens", "stream_options", "temperature", "top_p", "seed"}
-    | {"cache_control", "include", "prompt_cache_key"}
-)
+_REFUSED_BY_NAME = ("max_tokens", "stream_options", "cache_control", "include", "prompt_cache_key")
 """With any other, one buyer's value may be the cause."""
 _METERING = frozenset({"max_tokens", "stream_options"})
 """Without these, a server may write with no limit, or not say how much it wrote."""
@@ -50,9 +49,9 @@ class RefusedFields:
         return self._suspected - (self._cleared & _METERING)
 
     @property
-    def lasting(self) -> frozenset[str]:
-        """Once the call has succeeded, those that later calls leave out too."""
-        return (self._suspected - self._cleared) & _LASTING
+    def proven(self) -> frozenset[str]:
+        """Once the call has succeeded, those that were the trouble."""
+        return self._suspected - self._cleared
 
     def learn(self, error: ModelError, controls: Members, steering: Steering | None) -> str | None:
         """The field to try without next, if the error names one."""
@@ -63,6 +62,32 @@ class RefusedFields:
             self._suspected |= {field}
             self._latest = field, str(error)
         return field
+
+
+class KnownRefusals:
+    """What a model has refused before, which later calls leave out from the start."""
+
+    def __init__(self) -> None:
+        self._known = RecentValues[bool](4 * MIB)
+
+    def of(self, request: ModelRequest) -> frozenset[str]:
+        keys = _keys(request) if self._known else {}
+        return frozenset(field for field, key in keys.items() if self._known.get(key))
+
+    def note(self, request: ModelRequest, refused: frozenset[str]) -> None:
+        for field, key in _keys(request).items() if refused or self._known else ():
+            if field in refused:
+                self._known.put(key, True, 0)
+            else:
+                self._known.remove(key)
+
+
+def _keys(request: ModelRequest) -> dict[str, Hashable]:
+    """A model may take a sampling field with other values, or while it does not reason."""
+    steering = request.steering or Steering()
+    values = {"temperature": request.temperature, "top_p": steering.top_p, "seed": steering.seed}
+    effort = effort_of(steering)
+    return {name: (effort, name, values.get(name)) for name in (*_REFUSED_BY_NAME, *values)}
 
 
 def _named_fields(error: ModelError, controls: Members, steering: Steering | None) -> Iterator[str]:

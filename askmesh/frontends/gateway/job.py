@@ -72,7 +72,8 @@ class RequestJob:
             )
         failure = result.error or Failure(code=result.status, message=f"the job is {result.status}")
         if failure.code == "out_of_budget" and self._budget_msat != self._wanted_msat:
-            raise RequestRefused(402, "insufficient_quota", self._budget.refusal())
+            need = f"the request may cost up to {self._wanted_msat:,} msat"
+            raise RequestRefused(402, "insufficient_quota", f"{need}, and {self._budget.refusal()}")
         raise refusal_of(failure, was_paid=bool(result.cost_msat))
 
 

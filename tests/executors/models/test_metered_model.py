@@ -371,6 +371,23 @@ async def test_words_that_an_error_quotes_lift_no_limit_and_change_no_later_call
     assert {"max_tokens", "stream_options", "temperature"} <= ask.sent.keys()
 
 
+@pytest.mark.parametrize(
+    ("field", "bad", "good"), [("temperature", 1.5, 0), ("top_p", 0, 1), ("seed", -1, 7)]
+)
+async def test_a_refused_value_costs_no_other_value_its_field(field, bad, good):
+    def given(value):
+        return (
+            {field: value} if field == "temperature" else {"steering": Steering(**{field: value})}
+        )
+
+    async with asking([Refuse(400, f"Unsupported value: '{field}'"), "a", "b", "c"]) as ask:
+        await ask(**given(bad))
+        await ask(**given(good))
+        assert ask.sent[field] == good
+        await ask(**given(bad))
+    assert field not in ask.sent
+
+
 async def test_a_field_that_is_refused_beside_reasoning_is_still_sent_without_it():
     async with asking([Refuse(400, "Unsupported parameter: 'temperature'"), "a", "b"]) as ask:
         await ask(temperature=0.5, steering=Steering(reasoning_effort="high"))
