@@ -22,6 +22,7 @@ class DailyBudget(SharedBudget):
         self._db, self._clock, self._presence = services.store.db, services.clock, session.presence
         self._store, self._buyer_driver = services.store, session.trader.buyer_driver
         self._unsaved: dict[int, int] = {}  # the cost of each hold that has ended
+        self._end_orphans()
 
     @property
     def left_msat(self) -> int:

@@ -96,7 +96,8 @@ async def test_a_killed_gateways_open_request_is_cancelled_and_counts_at_its_cos
                 process.kill()
             _, said = await process.communicate()
         assert f"ANTHROPIC_BASE_URL={served['url'].removesuffix('/v1')} " in said.decode()
-        given = []
+        given, budget = [], client.daily_budget(50_000)
+        await until(lambda: client.jobs(1)[0].status == "cancelled")  # before any new request
         await budget.spend(50_000, job(0, given))
         stopped = client.jobs(1)[0]
         assert (stopped.status, given) == ("cancelled", [48_000 - stopped.cost_msat])
