@@ -25,6 +25,7 @@ class Asked:
 class SchemaFormat(Lenient):
     type: str = "json_schema"
     name: str | None = None
+    description: str | None = None
     schema_: JsonObject | None = Field(None, alias="schema")
     strict: bool | None = None
 
@@ -36,7 +37,11 @@ class SchemaFormat(Lenient):
         return ANY_OBJECT if self.schema_ is None else self.schema_
 
     def steering(self) -> Members:
-        return {"schema_name": self.name, "strict_schema": self.strict}
+        return {
+            "schema_name": self.name,
+            "schema_description": self.description or None,
+            "strict_schema": self.strict,
+        }
 
 
 def tool_of(
@@ -48,6 +53,11 @@ def tool_of(
         parameters=parameters or {"type": "object", "properties": {}},
         strict=bool(strict),
     )
+
+
+def schemaless_tool(kind: str) -> UsageError:
+    """For a tool that its caller runs, but only one provider's models know how to call."""
+    return UsageError(f"tools: {kind[:80]} has no schema; give it as a function with one")
 
 
 def chosen_tools(tools: Iterable[ToolSpec], names: Collection[str]) -> list[ToolSpec]:

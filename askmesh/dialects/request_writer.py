@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from askmesh.dialects.encoding_cache import EncodingCache
-from askmesh.dialects.json_shapes import Members, json_array
+from askmesh.dialects.json_shapes import Members, json_array, without_nulls
 from askmesh.dialects.partial_reply import PartialReply
 from askmesh.protocol.chat import Effort, JsonObject, Steering, ToolSpec, Turn
 
@@ -105,8 +105,11 @@ def schema_format(request: ModelRequest) -> Members | None:
     steering = request.steering or Steering()
     if request.verbatim and schema == ANY_OBJECT and not steering.schema_name:
         return {}
-    strict = {"strict": True} if steering.strict_schema else {}
-    return {"name": steering.schema_name or "answer", "schema": schema, **strict}
+    optional = {
+        "description": steering.schema_description,
+        "strict": steering.strict_schema or None,
+    }
+    return {"name": steering.schema_name or "answer", "schema": schema, **without_nulls(optional)}
 
 
 def effort_of(steering: Steering) -> Effort | None:

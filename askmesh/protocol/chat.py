@@ -102,6 +102,8 @@ class Turn(Wire):
     """In a tool turn, whether the tool failed."""
     phases: Annotated[tuple[tuple[Count, Phase], ...], MaxLen(MAX_PHASES)] = ()
     """In an assistant's turn, after how many characters of its content each phase begins."""
+    name: Name | None = None
+    """Who speaks, where several share a role."""
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
@@ -222,6 +224,7 @@ class Steering(Wire):
     prompt_cache_key: Name | None = None
     """The caller's name for the conversation."""
     schema_name: Name | None = None
+    schema_description: Text | None = None
     strict_schema: bool = False
 
     @property
@@ -289,7 +292,7 @@ class LlmTask(Task):
         return not (
             self.verbatim
             or self.quiet
-            or any(turn.images or turn.is_error or turn.phases for turn in self.turns)
+            or any(turn.images or turn.is_error or turn.phases or turn.name for turn in self.turns)
             or any(tool.strict for tool in self.tools)
             or (self.steering and not self.steering.is_plain)
         )

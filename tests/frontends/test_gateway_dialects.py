@@ -452,3 +452,42 @@ async def test_a_messages_phase_reaches_the_caller_and_comes_back(gateway, model
     back = [item.model_dump(exclude_none=True) for item in output]
     await create(model="responses", input=[hello, *back, hello])
     assert model.requests[-1].body["input"][1:-1] == items
+
+
+async def test_a_speakers_name_and_a_schemas_description_arrive(gateway, model):
+    model.script = ["{}"]
+    messages = [{"role": "user", "content": "Hi", "name": name} for name in ("ann", "bo")]
+    named = {"name": "city", "description": "Where they meet", "schema": CITY}
+    await gateway.ask(
+        model="openai",
+        messages=messages,
+        response_format={"type": "json_schema", "json_schema": named},
+    )
+    body = model.requests[-1].body
+    assert (body["messages"], body["response_format"]["json_schema"]) == (messages, named)
+
+
+async def test_a_grammar_or_a_tool_with_no_schema_is_refused_and_not_dropped(gateway):
+    bash = {"type": "bash_20250124", "name": "bash"}
+    requests = {
+        "grammar": gateway.ask(extra_body={"grammar": 'root ::= "yes"'}),
+        "guided_choice": gateway.ask(extra_body={"guided_choice": ["yes"]}),
+        "shell": gateway.api.responses.create(model="auto", input="Hi", tools=[{"type": "shell"}]),
+        "bash_20250124": gateway.anthropic.messages.create(
+            model="auto", messages=HELLO, max_tokens=9, tools=[bash]
+        ),
+    }
+    for name, request in requests.items():
+        with pytest.raises(refusals(), match=name) as caught:
+            await request
+        assert caught.value.status_code == 400
+
+
+@pytest.mark.parametrize("arguments", ['{"city": oops}', '["Oslo"]'])
+async def test_broken_arguments_never_reach_a_messages_caller_as_none(gateway, model, arguments):
+    model.script = [Say(calls=[("weather", "{ }")]), Say(calls=[("weather", arguments)])]
+    asked = {"model": "openai", "messages": HELLO, "max_tokens": 99}
+    assert (await gateway.anthropic.messages.create(**asked)).content[0].input == {}
+    with pytest.raises(refusals(), match="weather with arguments that are no JSON") as caught:
+        await gateway.anthropic.messages.create(**asked)
+    assert caught.value.status_code == 502

@@ -25,6 +25,11 @@ from askmesh.protocol.chat import JsonObject, ToolCall, ToolSpec, Turn
 from askmesh.protocol.plan_references import as_text
 
 _PASSED_ON = (*SAMPLING, "parallel_tool_calls", "reasoning_effort", "verbosity")
+_GRAMMARS = (
+    *("grammar", "json_schema", "regex", "ebnf", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+"""How llama.cpp, SGLang and vLLM constrain a reply. Its caller would trust one that was not."""
 
 
 class _Function(Lenient):
@@ -81,6 +86,8 @@ class _Request(Lenient):
 def read_request(body: bytes) -> Asked:
     request = _Request.model_validate_json(body)
     extra = request.model_extra or {}
+    if name := next(filter(extra.get, _GRAMMARS), None):
+        raise UsageError(f"{name}: the mesh constrains a reply only by response_format")
     steering: Members = {name: extra.get(name) for name in _PASSED_ON}
     tools, steering["tool_choice"] = _tools(request)
     steering["stop"] = stops_of(request.stop)
@@ -133,6 +140,7 @@ def _turn(message: ChatMessage) -> Turn:
         calls=tuple(map(_call, message.tool_calls or ())),
         call_id=message.tool_call_id,
         echo=_echo(message) or None,
+        name=None if message.role == "tool" else message.name or None,
     )
 
 

@@ -76,6 +76,8 @@ class Completions(RequestWriter):
 
     def _encode(self, turn: Turn) -> _Encoded:
         message: Members = {"role": turn.role, "content": turn.content}
+        if turn.name:
+            message["name"] = turn.name
         images = b""
         if turn.role == "tool":
             message["tool_call_id"] = turn.call_id

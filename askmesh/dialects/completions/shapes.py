@@ -57,6 +57,7 @@ class ChatMessage(Lenient):
     """A message of a request or a reply, or a change to one in a stream."""
 
     role: str | None = None
+    name: str | None = None
     content: str | list[ChatPart] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None

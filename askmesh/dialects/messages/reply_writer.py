@@ -12,6 +12,7 @@ from askmesh.dialects.messages.shapes import (
     tool_use_json,
 )
 from askmesh.dialects.reply_writer import ReplyWriter
+from askmesh.errors import Invalid
 from askmesh.protocol.chat import Reply, Usage
 from askmesh.protocol.progress import TextKind
 from askmesh.protocol.reports import ServerError
@@ -66,6 +67,12 @@ class MessageWriter(ReplyWriter):
         uses = (block for block in self._blocks if block["type"] == "tool_use")
         for block, call in zip(uses, reply.turn.calls, strict=True):
             block["input"] = arguments_of(call)
+            # The tool would run on its defaults. A stream or a length stop shows the damage.
+            is_lost = not block["input"] and "".join(call.arguments.split()) not in ("{}", "null")
+            if is_lost and not self._stream and reply.stop != "length":
+                raise Invalid(
+                    f"the model called {call.name} with arguments that are no JSON object"
+                )
         ending = {"stop_reason": stop_reason(reply), "stop_sequence": reply.stop_sequence}
         message = self._message(reply.usage) | ending
         self._send_named("message_delta", delta=ending, usage=message["usage"])

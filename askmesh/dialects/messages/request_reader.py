@@ -13,6 +13,7 @@ from askmesh.dialects.asked import (
     Asked,
     SchemaFormat,
     chosen_tools,
+    schemaless_tool,
     stops_of,
     task_of,
     tool_of,
@@ -21,10 +22,11 @@ from askmesh.dialects.echo import PLAIN_REASONING, unwrap
 from askmesh.dialects.json_shapes import Lenient, Members
 from askmesh.dialects.messages.reply_writer import MessageWriter
 from askmesh.dialects.messages.shapes import BlockSource, ContentBlock, signed_thinking
-from askmesh.protocol.chat import JsonObject, ToolCall, Turn
+from askmesh.protocol.chat import JsonObject, ToolCall, ToolSpec, Turn
 
 # Claude Code's first system block differs in each request, so no server could cache what follows.
 _ATTRIBUTION = "x-anthropic-billing-header:"
+_RUN_BY_CALLER = ("bash_", "text_editor_", "computer_", "browser_", "memory_")
 
 
 class _Message(Lenient):
@@ -82,11 +84,7 @@ class _Request(Lenient):
 
 def read_request(body: bytes) -> Asked:
     request = _Request.model_validate_json(body)
-    tools = [
-        tool_of(tool.name, tool.description, tool.input_schema, tool.strict)
-        for tool in request.tools or ()
-        if tool.type in (None, "custom")  # a provider's own tools are left out
-    ]
+    tools = list(_functions(request.tools or []))
     choice, output = request.tool_choice or _ToolChoice(), request.output_config or _Output()
     schema = output.format or request.output_format
     steering: Members = {
@@ -112,6 +110,15 @@ def read_request(body: bytes) -> Asked:
     )
     stream = bool(request.stream)
     return Asked(task, stream, partial(MessageWriter, stream=stream))
+
+
+def _functions(tools: list[_Tool]) -> Iterator[ToolSpec]:
+    """A provider's own tools are left out."""
+    for tool in tools:
+        if tool.type is None or tool.type == "custom":
+            yield tool_of(tool.name, tool.description, tool.input_schema, tool.strict)
+        elif tool.type.startswith(_RUN_BY_CALLER):
+            raise schemaless_tool(tool.type)
 
 
 def _turns(request: _Request) -> Iterator[Turn]:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from askmesh.dialects.asked import tool_of
+from askmesh.dialects.asked import schemaless_tool, tool_of
 from askmesh.dialects.responses.shapes import ResponseItem, ResponseTool
 from askmesh.protocol.chat import JsonObject, ToolCall, ToolSpec
 
+_RUN_BY_CALLER = ("shell", "local_shell", "apply_patch", "computer", "computer_use_preview")
 _ONE_TEXT: JsonObject = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as text"}},
@@ -35,6 +36,8 @@ class Toolbox:
             name = _flat_name(tool.name, namespace)
             if tool.type == "namespace":
                 self.add(tool.tools or (), tool.name)
+            elif tool.type in _RUN_BY_CALLER:
+                raise schemaless_tool(tool.type)
             elif tool.type in ("function", "custom") and name not in self._by_name:
                 is_custom = tool.type == "custom"
                 self._by_name[name] = CallersTool(tool.name, namespace, is_custom)

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from askmesh.dialects.draft import Draft
 from askmesh.dialects.json_shapes import Members
 from askmesh.dialects.reply_writer import Head, ReplyWriter
-from askmesh.errors import AskmeshError
+from askmesh.errors import AskmeshError, Invalid
 from askmesh.frontends.errors import RequestRefused, refused_for
 from askmesh.frontends.gateway.job import RequestJob
 from askmesh.protocol.chat import Reply
@@ -27,7 +27,10 @@ _STREAM_HEADERS = {
 async def answer(job: RequestJob, writer: ReplyWriter, on_reply: OnReply) -> web.Response:
     reply = await job.reply()
     writer.head = Head(job.id, reply.model, job.created)
-    whole = writer.finish(reply)
+    try:
+        whole = writer.finish(reply)
+    except Invalid as error:
+        raise RequestRefused(502, "model", error.message, was_paid=True) from None
     on_reply(reply, whole)
     return web.Response(body=to_json(whole), content_type="application/json")
 
