@@ -14,7 +14,7 @@ import typer
 from askmesh.cli.batch_files import BatchFiles
 from askmesh.cli.options import TermFlags
 from askmesh.cli.output_files import NOTHING_OUT, OutputFlags, get_command
-from askmesh.cli.results import interruption
+from askmesh.cli.results import CUT, interruption
 from askmesh.cli.terminal import say, show, show_json, write_bytes
 from askmesh.client.batch.handle import BatchHandle
 from askmesh.client.batch.run import BatchRun
@@ -148,6 +148,8 @@ def retry_advice(batch: BatchHandle) -> str:
 
 
 def print_result(item_id: str, file: Path | str, result: Result, *, as_json: bool) -> None:
+    if result.is_cut:
+        say(f"{file}: {CUT}")
     if as_json:
         show_json({"input": str(file)} | result.to_json() | {"id": item_id}, indent=None)
         return

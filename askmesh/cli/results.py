@@ -28,6 +28,7 @@ from askmesh.supervisor import child_tasks
 if TYPE_CHECKING:
     from askmesh.cli.patch_file import PatchFile
 
+CUT = "the reply was cut off at its token limit"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -133,6 +134,8 @@ def summary(client: Client, result: Result) -> str:
         line += f" ({result.paid_msat:,} paid)"
     if result.usage:
         line += f", {result.usage.input_tokens:,} tokens in and {result.usage.output_tokens:,} out"
+    if result.is_cut:
+        line += f"; {CUT}"
     if result.error and result.status != "cancelled":
         line += f": {result.error.code}: {result.error.message}"
     return line

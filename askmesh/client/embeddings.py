@@ -132,7 +132,7 @@ class Embedder:
                 try:
                     result = await self.buy(task, budget, terms, record.start)
                 except AskmeshError as error:  # the open jobs finish, so that a key finds them
-                    errors.append(error)
+                    errors.append(_naming_texts(error, numbers))
                     for at in numbers:
                         record.add(at, None, None, status="failed", error=_failure(error))
                     return
@@ -161,6 +161,15 @@ class Embedder:
             raise Invalid(f"the nodes that offer {self.identity} give vectors of different lengths")
         vectors.model, vectors.cost_msat = self.identity, budget.spent_msat
         return vectors
+
+
+def _naming_texts(error: AskmeshError, numbers: range) -> AskmeshError:
+    """A server that refuses one text does not say which."""
+    failure = _failure(error)
+    if not (failure.server and failure.server.blames_request):
+        return error
+    message = f"among texts {numbers.start + 1:,} to {numbers.stop:,}: {error.message}"
+    return EmbeddingFailed(failure.model_copy(update={"message": message[:2000]}))
 
 
 def _failure(error: AskmeshError) -> Failure:

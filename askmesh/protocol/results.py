@@ -63,6 +63,11 @@ class Result(Struct):
         """The most that the job can turn out to have taken from its buyer."""
         return self.cost_msat if self.paid_msat is None else self.paid_msat + self.at_risk_msat
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether a model's reply stopped at a token limit, and not at its own end."""
+        return self.reply is not None and self.reply.stop == "length"
+
     def walk(self) -> Iterator["Result"]:
         yield self
         for child in self.children:

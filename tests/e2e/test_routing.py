@@ -137,6 +137,14 @@ async def test_a_conversation_that_names_no_model_leaves_one_that_it_outgrows(po
     assert (await client.llm([user("Hi"), said(first), turn])).profile == "seeing"
 
 
+async def test_the_command_says_when_a_reply_was_cut_off(pool, tmp_path):
+    pool.answer(lambda _: Say("So far", cut=True))
+    (tmp_path / "a.txt").write_text("a")
+    for more in ([], ["--each", tmp_path / "a.txt"]):
+        ran = await cli(pool.net.home, "llm", "Hi", "--max-tokens", 5, *more)
+        assert "cut off at its token limit" in ran.stderr
+
+
 async def test_a_models_refusal_is_not_taken_to_another_node(pool, client):
     pool.answer(lambda _: Raw([sse(delta("stop", refusal="I will not"))]))
     result = await client.llm("Do it")
@@ -162,6 +170,20 @@ async def test_requests_leave_a_server_that_dies_and_are_paid_once(pool, client,
         pool.first.__enter__()
     assert len(pool.second.requests) == 20
     assert [job.cost_msat for job in client.jobs(20)] == [CALL_MSAT] * 20
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "timeout"])
+async def test_calls_avoid_a_server_on_which_one_has_hung(pool, client, ending):
+    pool.answer(lambda _: "Hello")
+    first = await client.llm([user("Hi")], to="node-1", model="default")
+    pool.answer(lambda _: Raw([lambda: until(lambda: False)]), lambda _: "Still here")
+    follow_up = [user("Hi"), said(first), user("And?")]
+    timeout_s = 1.2 if ending == "timeout" else 60
+    hanging = await client.submit_llm(follow_up, model="default", timeout_s=timeout_s)
+    await asyncio.sleep(1.2)
+    ended = await (hanging.result() if ending == "timeout" else hanging.cancel())
+    assert (ended.error.code, ended.seller) == (ending, first.seller)
+    assert (await client.llm(follow_up, model="default", timeout_s=5)).output == b"Still here"
 
 
 async def test_a_batch_loses_nothing_to_an_overloaded_server_and_never_retries_there(

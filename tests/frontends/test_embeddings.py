@@ -11,6 +11,7 @@ from aiohttp import web
 from askmesh import Testnet, UsageError
 from askmesh.client.embeddings import BATCH_TEXTS, Embedder
 from askmesh.client.shared_budget import BudgetSpent, SharedBudget
+from askmesh.errors import AskmeshError
 from askmesh.frontends.gateway.server import Gateway
 from askmesh.frontends.listener import FrontendSocket
 from askmesh.market.buyer.directory import Listing
@@ -92,6 +93,15 @@ async def test_the_servers_refusal_comes_through_and_is_not_tried_elsewhere(api,
         await api.embeddings.create(model="auto", input="a")
     assert caught.value.body["message"] == "the input is too long"
     assert server.visits.count("/v1/embeddings") == 1
+
+
+async def test_a_refusal_says_among_which_texts_to_look(client, server):
+    def refuse_one(asked):
+        return refuse(400, "the input is too long") if "long" in asked["input"] else embed(asked)
+
+    server.pages["/v1/embeddings"] = refuse_one
+    with pytest.raises(AskmeshError, match=r"among texts 65 to 71: .*too long"):
+        await client.embed(["a"] * 70 + ["long"])
 
 
 @pytest.mark.parametrize("fault", [lambda: refuse(502, "gone"), lambda: {"data": []}])
