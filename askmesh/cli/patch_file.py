@@ -51,7 +51,8 @@ class PatchFile:
         patch = await handle.patch(self.project, self.named)
         if patch.left_out:
             names = first_names(patch.left_out, _SHOWN_NAMES)
-            say(f"Not in the patch (a child's, ignored, hidden or outside the repo): {names}")
+            why = "a child's, a link, ignored, hidden or outside the repo"
+            say(f"Not in the patch ({why}): {names}")
         elsewhere = f"{get_command(handle.id)} {shlex.join(self._options('ANOTHER'))}"
         start = self._check(f"The result is kept: {elsewhere}")
         if start and not patch.changed:

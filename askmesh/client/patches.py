@@ -26,7 +26,10 @@ class Patch:
     """For `git apply`, with paths from the top of the project's repository."""
     changed: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
-    """Children's files, what git ignores or lies outside the repository, and unsent hidden ones."""
+    """Children's files, what git ignores or lies outside the repository, and unsent hidden ones.
+
+    Also a link that was deleted, or whose target is changed under another name.
+    """
     top: Path = field(default_factory=Path.cwd)
     """The folder in which to apply it."""
 
@@ -96,12 +99,17 @@ def _patch(
 ) -> Patch:
     by_hash = {sha256(content): content for content in returned.values()}
     patch, diffs = Patch(top=places.top), []
-    for name in dict.fromkeys((*changes.deleted, *changes.written)):
-        path = places.path(name)
-        is_a_childs = name.startswith(f"{CHILDREN}call-") and name not in given
-        if is_a_childs or not places.takes(path, was_sent=name in given):
+    paths = {name: places.path(name) for name in (*changes.deleted, *changes.written)}
+    patched = set(paths.values())
+    for name, path in paths.items():
+        is_barred = name.startswith(f"{CHILDREN}call-") and name not in given
+        if name in given and path.is_symlink():  # it was sent as a copy of its target
+            path = path.resolve()
+            is_barred = name not in changes.written or path in patched
+        if is_barred or not places.takes(path, was_sent=name in given):
             patch.left_out.append(name)
             continue
+        patched.add(path)
         old = Version(bytes(given[name]), is_executable(path)) if name in given else None
         new = None
         if digest := changes.written.get(name):

@@ -98,3 +98,18 @@ async def test_a_change_to_a_named_file_goes_back_to_it(tmp_path, monkeypatch, p
     git(top, "apply", patch=patch.diff)
     assert (top / "data/a").read_text() == "named\n"
     assert (top / "a").read_text() == ("top\n" if project else "1\n")
+
+
+async def test_an_edit_through_a_link_patches_its_target_and_spoils_no_other(tmp_path):
+    top = tmp_path / "top"
+    tree(top, dict.fromkeys(["one", "two"], "1\n"))
+    links = {"to_one": "one", "also_to_one": "one", "to_two": "two", "gone": "two"}
+    for name, target in links.items():
+        (top / name).symlink_to(target)
+    git(top, "init", "-q")
+    given = dict.fromkeys(["one", "two", *links], b"1\n")
+    written = {"to_one": b"2\n", "also_to_one": b"3\n", "to_two": b"4\n", "two": b"5\n"}
+    patch = await patch_of(tmp_path, top, given, written, deleted=("gone",))
+    git(top, "apply", patch=patch.diff)
+    assert [(top / name).read_text() for name in ("to_one", "two")] == ["2\n", "5\n"]
+    assert patch.left_out == ["gone", "also_to_one", "to_two"]
