@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from askmesh.client.tasks import (
 )
 from askmesh.client.terms import given
 from askmesh.client.uploads import Uploads
-from askmesh.protocol.native import CommandSetup, NativeTask
+from askmesh.protocol.native import CommandSetup, NativeTask, ages_of
 
 if TYPE_CHECKING:
     from askmesh.client.requirements import JobRequirements
@@ -61,8 +62,14 @@ async def command_setup(
         add_python_path(env, found.python_path)
     with readable():
         executable = [name for name in files if name == program or is_executable(files[name])]
+        now_ns = time.time_ns()
+        changed_at = {
+            name: file.stat().st_mtime_ns if isinstance(file, Path) else now_ns
+            for name, file in files.items()
+        }
     return CommandSetup(
         executable=tuple(sorted(executable)),
+        ages=ages_of(changed_at),
         env=dict(sorted(env.items())),
         environment=environment,
         labels=names_of(options.get("on", ())),

@@ -259,7 +259,8 @@ class AgentTask(Task):
 
     def key_forms(self) -> list[Self]:
         """The first run has since become a part of the conversation."""
-        return [self.model_copy(update={"conversation": None})]
+        commands = self.commands and self.commands.key_forms()[0]
+        return [self.model_copy(update={"conversation": None, "commands": commands})]
 
     def as_child_of(self, parent: Task) -> Self:
         """A child agent is watched at least as closely as its parent, and gets no more tools.

@@ -1,9 +1,10 @@
 """What a native job asks for: a command, its folder, its Python, and its share of a machine."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Annotated, Literal, NamedTuple
+from itertools import chain, repeat
+from typing import Annotated, Literal, NamedTuple, Self
 
 from annotated_types import Ge, Le, Lt, MaxLen, MinLen
 
@@ -50,9 +51,15 @@ class CommandSetup(HardwareTask):
     executor: Literal["native"] = "native"
     executable: Annotated[tuple[Argument, ...], MaxLen(MAX_FILES)] = ()
     """The paths in the folder that may be run."""
+    ages: Annotated[tuple[Annotated[Count, Le(MAX_FILES)], ...], MaxLen(MAX_FILES)] = ()
+    """The order in which the folder's files were last changed, for `make`: see `ages_of`."""
     env: Variables = {}
     environment: Environment | None = None
     """Its `python` and its packages' commands come first on the PATH."""
+
+    def key_forms(self) -> list[Self]:
+        """A fresh checkout of the same files is the same job."""
+        return [self.model_copy(update={"ages": ()})]
 
 
 class NativeTask(CommandSetup):
@@ -84,6 +91,19 @@ class NativeTask(CommandSetup):
     @property
     def is_batch(self) -> bool:
         return self.items is not None
+
+
+def ages_of(changed_at: Mapping[str, int]) -> tuple[int, ...]:
+    """For each path in sorted order, how many of the distinct times are later than its own.
+
+    A node takes these for seconds, so no clocks need agree, and it learns no true time.
+    """
+    ages = {at: age for age, at in enumerate(sorted(set(changed_at.values()), reverse=True))}
+    return tuple(ages[changed_at[path]] for path in sorted(changed_at)) if len(ages) > 1 else ()
+
+
+def ages_by_path(paths: Iterable[str], ages: Iterable[int]) -> dict[str, int]:
+    return dict(zip(sorted(paths), chain(ages, repeat(0)), strict=False))
 
 
 def fuel_for(cpu_s: float, gpu_s: float = 0) -> int:

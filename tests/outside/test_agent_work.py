@@ -168,3 +168,28 @@ async def test_a_command_line_given_as_one_word_is_explained(net):
     async with net.client() as client:
         result = await client.agent("", plan=plan, tools=["run_command"])
     assert "give each word of argv apart" in result.trace[0].observation
+
+
+async def test_commands_see_which_file_changed_last_in_any_step_or_turn(net, tmp_path):
+    project = tmp_path / "project"
+    tree(project, {"a": "1", "b": "1", "source": "1"})
+    for day, name in enumerate(["source", "b", "a"]):
+        os.utime(project / name, (day * 86_400, day * 86_400))
+    listing = shell("ls -tr")
+    first = [
+        listing,
+        shell("echo 1 > z; sleep .02; echo 1 > built"),
+        step("write_file", path="source", text="2"),
+        listing,
+    ]
+    options = {"project": project, "tools": ["run_command"], "conversation": "c"}
+    async with net.client() as client:
+        trace = (await client.agent("Build", plan=first, **options)).trace
+        (project / "b").write_text("edited here")
+        os.utime(project / "b", (0, 0))
+        trace += (await client.agent("Again", plan=[listing], **options)).trace
+    assert [one.observation.split() for one in trace if one.input == listing["input"]] == [
+        ["source", "b", "a"],
+        ["b", "a", "z", "built", "source"],
+        ["a", "z", "built", "source", "b"],
+    ]

@@ -46,9 +46,8 @@ class NativeBatcher(Batcher):
         """It only resolves the packages. Its key then gives a rerun the same versions."""
         if not (self._environment and self._environment.requirements):
             return None
-        task = self._task.model_copy(
-            update={"argv": ("python", "-c", ""), "files": None, "executable": (), "env": {}}
-        )
+        no_folder = {"files": None, "executable": (), "ages": ()}
+        task = self._task.model_copy(update={"argv": ("python", "-c", ""), "env": {}, **no_folder})
         return TaskDraft(task, f"packages for {self.order.label[:80]}")
 
     def learn_setup(self, result: Result) -> None:

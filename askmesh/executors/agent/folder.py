@@ -5,6 +5,7 @@ body that the journal names, so a step takes time only for what it changes.
 """
 
 import asyncio
+import itertools
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,6 +32,7 @@ from askmesh.limits import KIB, MAX_FILES, MAX_OUTPUT_BYTES, MIB
 from askmesh.ports import Blobs, Data
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.folders import FolderChanges
+from askmesh.protocol.native import ages_of
 from askmesh.protocol.packs import check_path, entry_header, pack
 from askmesh.protocol.tool_patterns import matches
 from askmesh.protocol.wire import sha256
@@ -67,11 +69,14 @@ class AgentFolder:
         given_body: Body | None,
         given: Mapping[str, memoryview],
         executable: Iterable[str] = (),
+        ages: Mapping[str, int] | None = None,
     ) -> None:
         self._blobs = blobs
         self.given_body, self._given = given_body, given
         self.files = dict(given)
         self.executable = set(executable)
+        self._clock = itertools.count(1)  # it ticks at each change, so that `make` sees their order
+        self._changed_at = {path: -age for path, age in (ages or {}).items()}
         self._modes: dict[str, bool] = {}
         self._changed: dict[str, Body | None] = {}  # with the large pack that holds each
         self._large: list[Body] = []
@@ -82,6 +87,15 @@ class AgentFolder:
     @property
     def is_as_given(self) -> bool:
         return not self._changed and not self._deleted
+
+    def touch(self, paths: Iterable[str]) -> None:
+        """Make them the newest files, in this order."""
+        self._changed_at.update(zip(paths, self._clock, strict=False))
+
+    def ages(self, paths: Iterable[str]) -> tuple[int, ...]:
+        """As in `CommandSetup`. A file that is not in the folder counts as new."""
+        now = next(self._clock)
+        return ages_of({path: self._changed_at.get(path, now) for path in paths})
 
     def find(self, name: str) -> list[str]:
         """The file of this name, or else those under such a folder or that match the pattern."""
@@ -183,6 +197,7 @@ class AgentFolder:
     def _add(self, mark: str, path: str, content: memoryview) -> None:
         self._folders.update(parents(path))
         self.files[path] = content
+        self._changed_at[path] = next(self._clock)
         self._changed_bytes += _size(path, content)
         self._deleted.discard(path)
         if mark != WRITTEN:

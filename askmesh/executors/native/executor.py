@@ -55,7 +55,7 @@ class NativeExecutor(NodeExecutor):
             timeout_s = context.job.timeout_s + MAX_SETUP_S  # the job's own clock ends it first
             limits = stack.enter_context(host.reserve(task))
             limits = replace(limits, timeout_s=timeout_s, network=task.network)
-            job = NativeJob(commands, limits, files, task.executable, task.env)
+            job = NativeJob(commands, limits, files, task.executable, task.env, ages=task.ages)
             if task.environment:
                 building = host.environment(task.environment, context)
                 built = await stack.enter_async_context(building)

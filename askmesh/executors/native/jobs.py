@@ -43,3 +43,5 @@ class NativeJob:
     mounts: Sequence[Path] = ()  # absolute, shown read-only; under root, readable by all
     changes: Sequence[Source] | None = None
     """Made to `files` first. What comes back is then the command's own changes, in that form."""
+    ages: Sequence[int] = ()
+    """As in `CommandSetup`, for the folder once it has the changes."""

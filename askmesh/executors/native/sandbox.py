@@ -75,6 +75,7 @@ class JobSandbox:
             files=self._span(job.files),
             changes=None if job.changes is None else [self._span(one) for one in job.changes],
             executable=frozenset(job.executable),
+            ages=tuple(job.ages),
             env=job_environment(job, streamed=stream),
             mounts=[str(path) for path in view.read_only],
             user=job_user(),

@@ -78,7 +78,8 @@ async def _run(
     async with AsyncExitStack() as stack:
         limits = replace(stack.enter_context(host.reserve(setup)), timeout_s=asked.timeout_s)
         command = Command(asked.argv, asked.input.encode())
-        job = NativeJob([command], limits, given, folder.executable, setup.env, changes=changes)
+        job = NativeJob([command], limits, given, folder.executable, setup.env)
+        job = replace(job, changes=changes, ages=folder.ages(folder.files))
         if setup.environment:
             built = await stack.enter_async_context(host.environment(setup.environment, context))
             job = replace(job, env=built.variables_with(setup.env), mounts=built.mounts)

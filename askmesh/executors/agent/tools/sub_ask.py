@@ -109,8 +109,9 @@ async def _agent(asked: SubAsk, call: RunningCall) -> AgentTask:
     tools = tuple(name for name in granted if asked.tools is None or matches(name, asked.tools))
     files, commands = await _chosen(asked, call), None
     if RUN_COMMAND in tools and (setup := call.state.task.commands):
-        executable = tuple(sorted(files.keys() & call.state.files.folder.executable))
-        commands = setup.model_copy(update={"executable": executable})
+        folder = call.state.files.folder
+        executable = tuple(sorted(files.keys() & folder.executable))
+        commands = setup.model_copy(update={"executable": executable, "ages": folder.ages(files)})
     return AgentTask(
         task=asked.task,
         context=await _input_text(asked, call),

@@ -54,6 +54,8 @@ class JobFolder:
         self._links = LinkTargets()
         # In the past, so that a write shows even within one tick of the file system's clock.
         self._modified_s = int(time.time()) - 2
+        self.ages_s: dict[str, int] = {}
+        """How much older than the newest each given file is."""
 
     def prepare(self, files: Files) -> None:
         for root in (OUT, TMP, HOME, SHARED_MEMORY):
@@ -98,16 +100,20 @@ class JobFolder:
         return Returned(files, left_out, self._links.lost, executable)
 
     def changes(self) -> Returned:
-        """Like `results`, for a folder that outlasts the command: see `folder_changes`."""
+        """Like `results`, for a folder that outlasts the command: see `folder_changes`.
+
+        The file that was written first comes first, so the next command can see them in that order.
+        """
         self._unnamed, self._links = None, LinkTargets()
-        present: set[str] = set()
+        modified_ns: dict[str, int] = {}
         touched: list[Change] = []
         for root, prefix in ((OUT, f"{OUT}/"), (FOLDER, "")):
             for path, entry in self._files(root, prefix):
-                present.add(path)
+                modified_ns[path] = entry.status.st_mtime_ns
                 if not self._untouched(path, entry) and not is_cache(path):
                     touched.append((self._mark(path, entry), path, _read(entry)))
-        entries, error = changes_made(touched, self._given.keys() - present, self._given)
+        touched.sort(key=lambda change: modified_ns[change[1]])
+        entries, error = changes_made(touched, self._given.keys() - modified_ns.keys(), self._given)
         return Returned(entries, error.message if error else self._unnamed, self._links.lost)
 
     def _mark(self, path: str, entry: TreeEntry) -> str:
@@ -126,7 +132,8 @@ class JobFolder:
         mode = 0o755 if path in self._executable else 0o644
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(self._given[path])
-        os.utime(path, (self._modified_s, self._modified_s))
+        modified_s = self._modified_s - self.ages_s.get(path, 0)
+        os.utime(path, (modified_s, modified_s))
         self._stamps[path] = _stamp(os.lstat(path))
 
     def _untouched(self, path: str, entry: TreeEntry) -> bool:

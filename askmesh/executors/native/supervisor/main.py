@@ -72,6 +72,7 @@ class JobSupervisor:
         shared = unpack_files(self._input(self._instructions.files))
         changes = self._instructions.changes
         apply_changes(shared, map(self._input, changes or ()))
+        self._folder.ages_s = dict(zip(sorted(shared), self._instructions.ages, strict=False))
         shared_bytes = usage.given_disk_bytes(shared)
         for index, (argv, stdin, pack) in enumerate(self._instructions.items):
             if index and (self._stop.poll(0) or time.monotonic() > self._deadline):

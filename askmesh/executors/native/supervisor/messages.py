@@ -27,6 +27,7 @@ class Instructions(NamedTuple):
     files: Span
     changes: list[Span] | None
     executable: frozenset[str]
+    ages: tuple[int, ...]
     env: dict[str, str]
     mounts: list[str]
     user: int
