@@ -24,6 +24,7 @@ from askmesh.errors import UsageError
 from askmesh.protocol.abridge import first_names
 from askmesh.protocol.jobs import task_type
 from askmesh.protocol.results import Result
+from askmesh.protocol.wasm import MAX_ITEM_STDERR_BYTES
 
 Start = Callable[..., BatchRun]
 """Takes the inputs, and `on_done`."""
@@ -157,6 +158,8 @@ def print_result(item_id: str, file: Path | str, result: Result, *, as_json: boo
         say(f"==> {file} <==")
     is_unended = is_answer and not result.output.endswith(b"\n")
     write_bytes(result.output + b"\n" * is_unended)
+    if len(result.stderr) == MAX_ITEM_STDERR_BYTES:
+        say(f"[the last {MAX_ITEM_STDERR_BYTES:,} bytes of standard error for {file}]")
     if result.stderr:
         write_bytes(result.stderr, to_stderr=True)
     if result.error and result.status != "cancelled":

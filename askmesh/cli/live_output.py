@@ -42,9 +42,8 @@ class StreamView:
     def show_rest(self, tail: bytes, *, is_whole: bool) -> None:
         """`tail` is the end of the stream, as the result has it."""
         if not is_whole and self._size is None:  # nothing says where it starts
-            if self._last:
-                self.end_line()
-                say(f"[the last {len(tail):,} bytes of {self._name}]")
+            self.end_line()
+            say(f"[the last {len(tail):,} bytes of {self._name}]")
             start = self.position = 0
         else:
             start = 0 if is_whole else max(0, (self._size or 0) - len(tail))

@@ -55,9 +55,13 @@ async def finish_job(
                 say("It waits at its first call of your tools, until `get` has the same --mcp.")
             say(f"Next: {shlex.join(['askmesh', 'get', handle.id[:8], *words])}")
             return
-        await deliver(
-            client, handle, as_json=term_flags.as_json, output_flags=output_flags, patch=patch
-        )
+        try:
+            await deliver(
+                client, handle, as_json=term_flags.as_json, output_flags=output_flags, patch=patch
+            )
+        except BrokenPipeError:  # as after `| head`, which would end the command itself too
+            handle.withdraw()
+            raise
 
 
 async def deliver(

@@ -9,6 +9,7 @@ from askmesh.cli.terminal import say
 from askmesh.client.client import Client
 from askmesh.client.handle import Handle
 from askmesh.errors import UsageError
+from askmesh.protocol.abridge import first_names
 from askmesh.structs import Struct
 
 
@@ -55,6 +56,6 @@ class ToolFlags(Struct):
         if options := self.options():
             await client.serve_tools(handle.id, **options)
         elif tools := handle.buyer_tools():
-            say(f"It waits at any call of {', '.join(tools[:3])} unless a process here serves it.")
+            say(f"It waits at any call of {first_names(tools, 3)} unless a process here serves it.")
             say("To serve it, give the same --mcp and --approve, or rerun it with the same key.")
         return handle

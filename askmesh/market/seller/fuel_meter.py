@@ -44,7 +44,7 @@ class FuelMeter:
 
     def require(self, fuel: int) -> None:
         if fuel > self.remaining:
-            raise self._exhausted()
+            raise self._exhausted(0 if self.used else fuel)
 
     def charge(self, fuel: int) -> None:
         remaining = self.remaining
@@ -88,10 +88,12 @@ class FuelMeter:
             return self._fuel_max
         return (self._budget_msat - self._children_msat) * 10**9 // self._rate
 
-    def _exhausted(self) -> JobFailed:
+    def _exhausted(self, first_fuel: int = 0) -> JobFailed:
         if self._affordable < self._fuel_max:
             advice = _CUT_BY if self._is_cut else "--budget raises it"
             message = f"the budget of {self._budget_msat:,} msat covers no more; {advice}"
+            if first_fuel > 1:
+                message += f". Its first step sets aside {cost_msat(first_fuel, self._rate):,} msat"
             return JobFailed("out_of_budget", message)
         return JobFailed(
             "out_of_fuel", f"the job's {self._fuel_max:,} fuel is burnt; --fuel raises it"

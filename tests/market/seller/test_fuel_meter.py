@@ -52,3 +52,8 @@ def test_the_tighter_limit_is_the_one_named(total, code):
 def test_what_runs_out_names_what_raises_it(budget, words):
     with pytest.raises(JobFailed, match=words):
         budget.charge(6)
+
+
+def test_a_budget_that_covers_no_step_says_what_one_needs():
+    with pytest.raises(JobFailed, match="first step sets aside 5,000 msat"):
+        FuelMeter(2000, 10**6, 10**9).require(5000)

@@ -111,6 +111,34 @@ def test_a_job_is_followed_live_left_and_collected(mesh):
     assert listing("out") == ["end"]
 
 
+def test_files_keep_the_order_of_their_times_which_a_key_ignores(mesh):
+    def date(*names):
+        for day, name in enumerate(names):
+            os.utime(write(Path("p", name), name), (day * 86_400, day * 86_400))
+
+    oldest_first = ("exec", "--project", "p", "--key", "k", "--", "ls", "-tr")
+    date("b", "c", "a")
+    assert mesh.run(*oldest_first)[0].split() == ["b", "c", "a"]
+    each = ("exec", "--each", write(Path("in"), "x"), "--project", "p", "--", "ls", "-tr", "{}")
+    assert mesh.run(*each, "c", "b")[0].split() == ["b", "c", "in"]
+    date("a", "b", "c")
+    assert "nothing more is paid" in mesh.run(*oldest_first)[1]
+
+
+def test_a_job_whose_reader_has_left_is_cancelled(mesh):
+    with mesh.start("exec", "--", "sh", "-c", "while :; do echo tick; sleep .2; done") as process:
+        assert process.stdout.readline() == "tick\n"
+        process.stdout.close()
+    assert json.loads(mesh.run("jobs", "--json")[0])[0]["status"] == "cancelled"
+
+
+def test_a_standard_error_that_was_cut_says_so(mesh):
+    flood = ("--", "sh", "-c", "seq 20000 >&2")
+    assert "[the last 65,536 bytes of standard error]" in mesh.run("exec", *flood)[1]
+    said = mesh.run("exec", "--each", write(Path("in"), "x"), *flood)[1]
+    assert "[the last 4,096 bytes of standard error for in]" in said
+
+
 def test_a_compiled_program_travels_and_no_shell_reads_its_arguments(mesh):
     source = "#include <stdio.h>\nint main(int n, char **a) { puts(a[1]); return 3; }"
     subprocess.run(["cc", "-o", "tool", write(Path("tool.c"), source)], check=True)
