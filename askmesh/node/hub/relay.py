@@ -32,8 +32,9 @@ MAX_FAULTS = 100  # malformed or forged frames, before the connection is closed
 MAX_CONNECTIONS = 4000
 MAX_STRANGER_CONNECTIONS = 256
 MAX_STRANGER_FILTER_BYTES = 64 * MIB
-COMMIT_S = 0.005
-BUSY_COMMIT_S = 0.025  # after a commit of several events. Only their OKs wait for it
+COMMIT_S = 0.001
+BUSY_COMMIT_S = 0.025  # between commits, after the first few. Only the events' OKs wait for them
+QUICK_COMMITS = 4  # enough for a command, which waits for its last OK before it ends
 HEARTBEAT_S = 60
 # What work counts for in the strangers' rate.
 _HEAVIEST_QUERY_REQUESTS = 100
@@ -102,8 +103,10 @@ class HubRelay:
             failure = "error: the hub cannot write to its disk"
         for peer, event_id, note in self._unacknowledged:
             peer.say("OK", event_id, failure is None, failure or note)
-        if len(self._unacknowledged) > 1:
-            self._busy_until = time.monotonic() + BUSY_COMMIT_S
+        if self._unacknowledged:
+            now = time.monotonic()
+            rested_until = now - (QUICK_COMMITS - 1) * BUSY_COMMIT_S
+            self._busy_until = min(max(self._busy_until, rested_until), now) + BUSY_COMMIT_S
         self._unacknowledged.clear()
         return more
 
