@@ -19,7 +19,6 @@ from askmesh.errors import Invalid, StorageError, UsageError
 from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_FILES, MIB
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import Image, JsonObject
-from askmesh.protocol.output_schema import OutputSchema
 from askmesh.protocol.packs import check_path, entry_header
 from askmesh.text import decode_text
 
@@ -128,6 +127,8 @@ def read_document(document: Document) -> Any:
 def read_schema(schema: Schema | None) -> JsonObject | None:
     if schema is None:
         return None
+    from askmesh.protocol.output_schema import OutputSchema  # few jobs have a schema
+
     value = schema.model_json_schema() if isinstance(schema, type) else read_document(schema)
     if not isinstance(value, Mapping):
         raise UsageError("a JSON Schema is an object")
