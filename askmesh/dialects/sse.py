@@ -32,7 +32,9 @@ class EventStream:
             self._unended.append(rest)
         events = []
         for line in lines:
-            if line:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:])
+            elif line:
                 self._read_field(line)
             elif event := self._end_event():
                 events.append(event)

@@ -30,6 +30,9 @@ class QueuedModel:
 
     @property
     def offer(self) -> ModelOffer:
+        return self.metered.offer
+
+    def offer_with_load(self) -> ModelOffer:
         load = {
             "slots": self.queue.slots,
             "busy": self.queue.busy,

@@ -55,11 +55,11 @@ class Models:
 
     @property
     def offers(self) -> tuple[ModelOffer, ...]:
-        return tuple(model.offer for model in self._working(embeds=False)[:MAX_MODELS])
+        return tuple(model.offer_with_load() for model in self._working(embeds=False)[:MAX_MODELS])
 
     @property
     def embedding_offers(self) -> tuple[ModelOffer, ...]:
-        return tuple(model.offer for model in self._working(embeds=True)[:MAX_MODELS])
+        return tuple(model.offer_with_load() for model in self._working(embeds=True)[:MAX_MODELS])
 
     @property
     def down_names(self) -> tuple[str, ...]:

@@ -312,8 +312,9 @@ class RunningJob:
             self._streams["stderr"].mark_end()
 
     def audit(self, kind: str, detail: Mapping[str, JsonValue]) -> None:
+        """It is saved no later than the next `record`, which comes before any outside effect."""
         entry = AuditEntry(self._services.clock.now(), self.job.id, kind, detail)
-        self._services.store.audit(entry, self._sale.key)
+        self._services.store.audit_unhurried(entry, self._sale.key)
 
     async def ask(self, question: Question) -> None:
         earlier = self._resources.approvals.earlier_approval(question, self.buyer, self._sale.trade)

@@ -11,6 +11,7 @@ from askmesh.errors import StorageError
 from askmesh.storage.database import Locked, LockWait, transaction
 from askmesh.structs import Struct
 from askmesh.trading.store import audit
+from askmesh.trading.store.audit import AuditEntry
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Conflict(StorageError):
 
 class _StagedJob(Struct, frozen=False):
     writes: list[Write] = field(default_factory=list)
-    entries: list[audit.AuditEntry] = field(default_factory=list)
+    entries: list[AuditEntry] = field(default_factory=list)
     firsts: list[Then] = field(default_factory=list)
     thens: list[Then] = field(default_factory=list)
 
@@ -62,13 +63,13 @@ class Writer:
         self._open(job).writes.append(write)
 
     def stage_unhurried(self, write: Write) -> None:
-        """It goes along with the next commit, and gets one of its own only if none comes soon."""
-        self._staged["unhurried"].writes.append(write)
-        loop = asyncio.get_running_loop()
-        self._later = self._later or loop.call_later(_UNHURRIED_S, self._hurry)
+        self._open_unhurried("unhurried").writes.append(write)
 
-    def audit(self, entry: audit.AuditEntry, job: str = "") -> None:
+    def audit(self, entry: AuditEntry, job: str = "") -> None:
         self._open(job).entries.append(entry)
+
+    def audit_unhurried(self, entry: AuditEntry, job: str) -> None:
+        self._open_unhurried(job).entries.append(entry)
 
     def first(self, callback: Then, job: str = "") -> None:
         """Like `then`, but ahead of every `then`: for putting memory in line with the disk."""
@@ -149,6 +150,12 @@ class Writer:
         done: asyncio.Future[StorageError | None] = asyncio.get_running_loop().create_future()
         self.then(lambda error: None if done.done() else done.set_result(error), job)
         return done
+
+    def _open_unhurried(self, job: str) -> _StagedJob:
+        """It goes along with the next commit, and gets one of its own only if none comes soon."""
+        if self._later is None:
+            self._later = asyncio.get_running_loop().call_later(_UNHURRIED_S, self._hurry)
+        return self._staged[job]
 
     def _open(self, job: str) -> _StagedJob:
         if not self._is_scheduled:
