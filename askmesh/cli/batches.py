@@ -21,6 +21,7 @@ from askmesh.client.batch.run import BatchRun
 from askmesh.client.client import Client
 from askmesh.client.folders import Walk
 from askmesh.errors import UsageError
+from askmesh.limits import MAX_STDERR_BYTES
 from askmesh.protocol.abridge import first_names
 from askmesh.protocol.jobs import task_type
 from askmesh.protocol.results import Result
@@ -158,8 +159,8 @@ def print_result(item_id: str, file: Path | str, result: Result, *, as_json: boo
         say(f"==> {file} <==")
     is_unended = is_answer and not result.output.endswith(b"\n")
     write_bytes(result.output + b"\n" * is_unended)
-    if len(result.stderr) == MAX_ITEM_STDERR_BYTES:
-        say(f"[the last {MAX_ITEM_STDERR_BYTES:,} bytes of standard error for {file}]")
+    if len(result.stderr) in (MAX_ITEM_STDERR_BYTES, MAX_STDERR_BYTES):  # one may travel alone
+        say(f"[the last {len(result.stderr):,} bytes of standard error for {file}]")
     if result.stderr:
         write_bytes(result.stderr, to_stderr=True)
     if result.error and result.status != "cancelled":

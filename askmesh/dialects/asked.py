@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from askmesh.dialects.json_shapes import Lenient, Members, without_nulls
 from askmesh.dialects.reply_writer import ReplyWriter
@@ -13,6 +13,11 @@ from askmesh.errors import UsageError
 from askmesh.protocol.chat import JsonObject, LlmTask, Steering, ToolSpec, Turn
 
 ANY_MODEL = "auto"
+_GRAMMARS = (
+    *("grammar", "json_schema", "regex", "ebnf", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+"""How llama.cpp, SGLang and vLLM constrain a reply. Its caller would trust one that was not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +25,16 @@ class Asked:
     task: LlmTask
     stream: bool
     new_writer: Callable[[], ReplyWriter]
+
+
+class CallersRequest(Lenient):
+    """Unknown fields are ignored, except those that would change the reply's shape."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def model_post_init(self, _: object) -> None:
+        if name := next(filter((self.model_extra or {}).get, _GRAMMARS), None):
+            raise UsageError(f"{name}: the mesh constrains a reply only by a JSON Schema format")
 
 
 class SchemaFormat(Lenient):

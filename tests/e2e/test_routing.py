@@ -186,6 +186,20 @@ async def test_calls_avoid_a_server_on_which_one_has_hung(pool, client, ending):
     assert (await client.llm(follow_up, model="default", timeout_s=5)).output == b"Still here"
 
 
+async def test_a_conversation_stays_with_a_server_that_was_slow_to_refuse_a_turn(pool, client):
+    async def refuse(_):
+        await asyncio.sleep(1.2)
+        return Refuse(400, "too long")
+
+    pool.answer(lambda _: "Hello")
+    first = await client.llm([user("Hi")], to="node-1", model="default")
+    follow_up = [user("Hi"), said(first), user("And?")]
+    pool.answer(refuse)
+    assert (await client.llm(follow_up, model="default")).error.code == "invalid_request"
+    pool.answer(lambda _: "Hello")
+    assert (await client.llm(follow_up, model="default")).seller == first.seller
+
+
 async def test_a_batch_loses_nothing_to_an_overloaded_server_and_never_retries_there(
     pool, client, tmp_path
 ):

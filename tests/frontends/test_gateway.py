@@ -187,6 +187,15 @@ async def test_a_reply_that_the_budget_cuts_short_is_given_to_whoever_paid_for_i
     assert 2900 < gateway.shared_budget.spent_msat <= 3000
 
 
+async def test_a_schemas_description_is_paid_for_before_it_is_sent(net, model):
+    model.requests.clear()
+    named = {"name": "a", "description": "word " * 4000, "schema": {"type": "object"}}
+    async with open_gateway(net, 2000) as gateway:
+        with pytest.raises(openai.APIStatusError, match="may cost up to"):
+            await gateway.ask(response_format={"type": "json_schema", "json_schema": named})
+    assert (model.requests, gateway.shared_budget.spent_msat) == ([], 0)
+
+
 async def test_a_base_url_may_lack_v1_and_a_wrong_one_is_told_the_routes(gateway, model):
     model.script = ["Hi"]
     root = str(gateway.api.base_url).removesuffix("/v1/")

@@ -472,6 +472,10 @@ async def test_a_grammar_or_a_tool_with_no_schema_is_refused_and_not_dropped(gat
     requests = {
         "grammar": gateway.ask(extra_body={"grammar": 'root ::= "yes"'}),
         "guided_choice": gateway.ask(extra_body={"guided_choice": ["yes"]}),
+        "regex": gateway.api.responses.create(model="auto", input="Hi", extra_body={"regex": "a"}),
+        "ebnf": gateway.anthropic.messages.create(
+            model="auto", messages=HELLO, max_tokens=9, extra_body={"ebnf": "a"}
+        ),
         "shell": gateway.api.responses.create(model="auto", input="Hi", tools=[{"type": "shell"}]),
         "bash_20250124": gateway.anthropic.messages.create(
             model="auto", messages=HELLO, max_tokens=9, tools=[bash]

@@ -187,9 +187,10 @@ async def test_commands_see_which_file_changed_last_in_any_step_or_turn(net, tmp
         trace = (await client.agent("Build", plan=first, **options)).trace
         (project / "b").write_text("edited here")
         os.utime(project / "b", (0, 0))
-        trace += (await client.agent("Again", plan=[listing], **options)).trace
+        for _ in range(2):
+            trace += (await client.agent("Again", plan=[listing], **options)).trace
     assert [one.observation.split() for one in trace if one.input == listing["input"]] == [
         ["source", "b", "a"],
         ["b", "a", "z", "built", "source"],
-        ["a", "z", "built", "source", "b"],
+        *[["a", "z", "built", "source", "b"]] * 2,
     ]

@@ -3,12 +3,13 @@
 from functools import partial
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from askmesh.dialects import content
 from askmesh.dialects.asked import (
     ANY_MODEL,
     Asked,
+    CallersRequest,
     SchemaFormat,
     chosen_tools,
     stops_of,
@@ -25,11 +26,6 @@ from askmesh.protocol.chat import JsonObject, ToolCall, ToolSpec, Turn
 from askmesh.protocol.plan_references import as_text
 
 _PASSED_ON = (*SAMPLING, "parallel_tool_calls", "reasoning_effort", "verbosity")
-_GRAMMARS = (
-    *("grammar", "json_schema", "regex", "ebnf", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-)
-"""How llama.cpp, SGLang and vLLM constrain a reply. Its caller would trust one that was not."""
 
 
 class _Function(Lenient):
@@ -60,11 +56,7 @@ class _StreamOptions(Lenient):
     include_usage: bool | None = None
 
 
-class _Request(Lenient):
-    """Unknown fields are ignored, except those that would change the reply's shape."""
-
-    model_config = ConfigDict(extra="allow")
-
+class _Request(CallersRequest):
     model: str = ANY_MODEL
     messages: list[ChatMessage]
     tools: list[_Tool] | None = None
@@ -86,8 +78,6 @@ class _Request(Lenient):
 def read_request(body: bytes) -> Asked:
     request = _Request.model_validate_json(body)
     extra = request.model_extra or {}
-    if name := next(filter(extra.get, _GRAMMARS), None):
-        raise UsageError(f"{name}: the mesh constrains a reply only by response_format")
     steering: Members = {name: extra.get(name) for name in _PASSED_ON}
     tools, steering["tool_choice"] = _tools(request)
     steering["stop"] = stops_of(request.stop)

@@ -11,6 +11,7 @@ from askmesh.dialects import content
 from askmesh.dialects.asked import (
     ANY_MODEL,
     Asked,
+    CallersRequest,
     SchemaFormat,
     chosen_tools,
     schemaless_tool,
@@ -64,7 +65,7 @@ class _Output(Lenient):
     format: SchemaFormat | None = None
 
 
-class _Request(Lenient):
+class _Request(CallersRequest):
     model: str = ANY_MODEL
     system: str | list[ContentBlock] | None = None
     messages: list[_Message]

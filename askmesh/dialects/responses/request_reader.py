@@ -9,7 +9,14 @@ from typing import Literal
 from pydantic import ConfigDict, JsonValue
 
 from askmesh.dialects import content
-from askmesh.dialects.asked import ANY_MODEL, Asked, SchemaFormat, chosen_tools, task_of
+from askmesh.dialects.asked import (
+    ANY_MODEL,
+    Asked,
+    CallersRequest,
+    SchemaFormat,
+    chosen_tools,
+    task_of,
+)
 from askmesh.dialects.echo import PLAIN_REASONING, unwrap
 from askmesh.dialects.json_shapes import Lenient, Members
 from askmesh.dialects.request_writer import SAMPLING
@@ -43,7 +50,7 @@ class _Reasoning(Lenient):
     summary: str | None = None
 
 
-class _Request(Lenient):
+class _Request(CallersRequest):
     model_config = ConfigDict(extra="allow")
 
     model: str = ANY_MODEL

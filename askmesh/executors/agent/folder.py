@@ -69,14 +69,13 @@ class AgentFolder:
         given_body: Body | None,
         given: Mapping[str, memoryview],
         executable: Iterable[str] = (),
-        ages: Mapping[str, int] | None = None,
     ) -> None:
         self._blobs = blobs
         self.given_body, self._given = given_body, given
         self.files = dict(given)
         self.executable = set(executable)
         self._clock = itertools.count(1)  # it ticks at each change, so that `make` sees their order
-        self._changed_at = {path: -age for path, age in (ages or {}).items()}
+        self._changed_at = dict[str, int]()
         self._modes: dict[str, bool] = {}
         self._changed: dict[str, Body | None] = {}  # with the large pack that holds each
         self._large: list[Body] = []
@@ -88,9 +87,9 @@ class AgentFolder:
     def is_as_given(self) -> bool:
         return not self._changed and not self._deleted
 
-    def touch(self, paths: Iterable[str]) -> None:
-        """Make them the newest files, in this order."""
-        self._changed_at.update(zip(paths, self._clock, strict=False))
+    def set_ages(self, ages: Mapping[str, int]) -> None:
+        """Of the files that the job starts with."""
+        self._changed_at = {path: -age for path, age in ages.items()}
 
     def ages(self, paths: Iterable[str]) -> tuple[int, ...]:
         """As in `CommandSetup`. A file that is not in the folder counts as new."""

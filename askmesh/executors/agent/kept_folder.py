@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 
 from askmesh.executors.agent.folder import LARGE_BYTES, AgentFolder, parents
-from askmesh.executors.folder_changes import DELETED, entries_of, read_changes
+from askmesh.executors.folder_changes import DELETED, apply_changes, entries_of, read_changes
 from askmesh.executors.mapped_files import view_of
 from askmesh.limits import MAX_FILES
 from askmesh.ports import Blobs
@@ -21,18 +21,19 @@ async def open_folder(task: AgentTask, kept: KeptFolder | None, blobs: Blobs) ->
     body = task.files
     given = await asyncio.to_thread(unpack_files, view_of(await blobs.get(body))) if body else {}
     executable = task.commands.executable if task.commands else ()
-    ages = ages_by_path(given, task.commands.ages) if task.commands else {}
+    ages = ages_by_path(given, task.commands.ages if task.commands else ())
     if kept is None:
-        return AgentFolder(blobs, body, given, executable, ages)
-    old_given, old_changes = await _load(kept.given, blobs), await _load(kept.changes, blobs)
-    merged, altered, changes = await asyncio.to_thread(_carry_over, old_given, old_changes, given)
-    if len(merged) > len(given):
-        body = await blobs.put(await asyncio.to_thread(pack, merged.items()))
-    # A file that is not given again counts as the oldest.
-    folder = AgentFolder(blobs, body, merged, executable, dict.fromkeys(merged, MAX_FILES) | ages)
-    if changes:
-        await folder.change(changes)
-    folder.touch(sorted(altered, key=lambda path: -ages.get(path, 0)))
+        folder = AgentFolder(blobs, body, given, executable)
+    else:
+        old_given, old_changes = await _load(kept.given, blobs), await _load(kept.changes, blobs)
+        merged, changes = await asyncio.to_thread(_carry_over, old_given, old_changes, given)
+        if len(merged) > len(given):
+            body = await blobs.put(await asyncio.to_thread(pack, merged.items()))
+        folder = AgentFolder(blobs, body, merged, executable)
+        if changes:
+            await folder.change(changes)
+        ages = await asyncio.to_thread(_ages, old_given, old_changes, kept, given, ages)
+    folder.set_ages(ages)
     return folder
 
 
@@ -44,6 +45,7 @@ async def keep_folder(folder: AgentFolder, blobs: Blobs) -> KeptFolder | None:
     return KeptFolder(
         given=await blobs.read(given) if given and given.size < LARGE_BYTES else given or b"",
         changes=changes if len(changes) < LARGE_BYTES else await blobs.put(changes),
+        ages=folder.ages(folder.files),
     )
 
 
@@ -51,15 +53,13 @@ async def _load(held: bytes | Body, blobs: Blobs) -> memoryview:
     return view_of(held if isinstance(held, bytes) else await blobs.get(held))
 
 
-def _carry_over(
-    given_pack: memoryview, changes: memoryview, new: Files
-) -> tuple[Files, set[str], bytes]:
+def _carry_over(given_pack: memoryview, changes: memoryview, new: Files) -> tuple[Files, bytes]:
     """A file that is given again as it was keeps the agent's changes. An altered one replaces them.
 
     A deleted file that is not among the new ones is taken to be gone on both sides.
     """
     old = unpack_files(given_pack)
-    altered = {path for path in new if old.get(path) != new[path]}
+    altered = _altered(old, new)
     folders = {parent for path in altered for parent in parents(path)}
 
     def is_replaced(path: str) -> bool:
@@ -68,8 +68,23 @@ def _carry_over(
     carried = [change for change in read_changes(changes) if not is_replaced(change[1])]
     gone = {path for mark, path, _ in carried if new and mark == DELETED and path not in new}
     merged = {path: old[path] for path in old if path not in gone and not is_replaced(path)}
-    return (
-        {**merged, **new},
-        altered,
-        pack(entries_of(one for one in carried if one[1] not in gone)),
-    )
+    return {**merged, **new}, pack(entries_of(one for one in carried if one[1] not in gone))
+
+
+def _ages(
+    given_pack: memoryview, changes: memoryview, kept: KeptFolder, new: Files, ages: dict[str, int]
+) -> dict[str, int]:
+    """What the buyer has altered is newer than all that was kept. Its own `ages` settle ties."""
+    old = unpack_files(given_pack)
+    altered = _altered(old, new)
+    apply_changes(old, [changes])
+    earlier = {
+        path: (age + 1) * (MAX_FILES + 1) + ages.get(path, 0)
+        for path, age in ages_by_path(old, kept.ages).items()
+        if path not in altered
+    }
+    return ages | earlier
+
+
+def _altered(old: Files, new: Files) -> set[str]:
+    return {path for path in new if old.get(path) != new[path]}

@@ -53,6 +53,8 @@ class ModelCall:
         # A server may put these in the prompt too.
         if request.verbatim and request.output_schema:
             text += to_json(request.output_schema)
+        if request.steering and request.steering.schema_description:
+            text += to_json(request.steering.schema_description)
         if request.steering and request.steering.chat_template_kwargs:
             text += to_json(request.steering.chat_template_kwargs)
         self._text, self._images = text, images

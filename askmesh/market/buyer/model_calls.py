@@ -135,12 +135,14 @@ class ModelCalls(Struct, frozen=False):
     def note_silence(
         self, seller: str, model: ModelOffer, prompt: PromptFacts, took_s: float, now: float
     ) -> None:
-        """A call has ended without a word. A server that hangs gives no other sign."""
-        likely_s, last = 0.0, self._hangs.get(seller)
-        if pace := self.pace(seller, model, now):
-            likely_s = prompt.tokens / pace.prompt_tokens_per_s
-            likely_s += self.likely_output_tokens(prompt) / pace.output_tokens_per_s
-        if took_s > max(_LEAST_HANG_S, _HANG_FACTOR * likely_s) and not self._hangs_at(seller, now):
+        """A call has ended with no word and no error of its server's, as when that hangs."""
+        reading, writing = best_pace([self.pace(seller, model, now)])
+        likely_s = prompt.tokens / reading + self.likely_output_tokens(prompt) / writing
+        timing = self._timings.get((seller, model.model))
+        has_answered_since = timing is not None and timing[1] > now - took_s
+        is_late = took_s > max(_LEAST_HANG_S, _HANG_FACTOR * likely_s)
+        if is_late and not (has_answered_since or self._hangs_at(seller, now)):
+            last = self._hangs.get(seller)
             life_s = min(2 * last.life_s, _LONGEST_HANG_LIFE_S) if last else _HANG_LIFE_S
             self._hangs[seller] = _Hang(now + life_s, life_s)
 

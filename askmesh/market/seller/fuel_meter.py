@@ -44,7 +44,7 @@ class FuelMeter:
 
     def require(self, fuel: int) -> None:
         if fuel > self.remaining:
-            raise self._exhausted(0 if self.used else fuel)
+            raise self._exhausted(0 if self.used else self._reserved_fuel + fuel)
 
     def charge(self, fuel: int) -> None:
         remaining = self.remaining
@@ -93,7 +93,7 @@ class FuelMeter:
             advice = _CUT_BY if self._is_cut else "--budget raises it"
             message = f"the budget of {self._budget_msat:,} msat covers no more; {advice}"
             if first_fuel > 1:
-                message += f". Its first step sets aside {cost_msat(first_fuel, self._rate):,} msat"
+                message += f". To start takes {cost_msat(first_fuel, self._rate):,} msat or more"
             return JobFailed("out_of_budget", message)
         return JobFailed(
             "out_of_fuel", f"the job's {self._fuel_max:,} fuel is burnt; --fuel raises it"

@@ -65,8 +65,9 @@ class SellerLoad:
             calls.begin(order.job.id, joined, self._directory.model_for(order, joined), now)
 
     def _learn_from_silence(self, purchase: Purchase) -> None:
-        order = purchase.order
-        if order.prompt and not purchase.has_words and (call := self._left_calls.get(order.job.id)):
+        order, ending = purchase.order, purchase.ending or purchase.fallback
+        has_answer = purchase.has_words or (ending and ending.error and ending.error.server)
+        if order.prompt and not has_answer and (call := self._left_calls.get(order.job.id)):
             (seller, took_s), now = call, self._services.clock.now()
             if model := self._directory.model_for(order, seller):
                 self._directory.calls.note_silence(seller, model, order.prompt, took_s, now)

@@ -127,7 +127,14 @@ def test_a_server_that_hangs_is_passed_over_for_longer_each_time_until_it_answer
     assert [chosen(directory, chat(), now) for now in (99, 101)] == [SLOW, FAST]
     silence(7, now=110)
     calls.note_timing(FAST, "m", USAGE, 2, now=111)
+    silence(7, now=112)  # it has answered another call meanwhile
     assert chosen(directory, chat(), 112) == FAST
+
+
+def test_a_node_that_was_never_timed_gets_the_usual_time_before_it_counts_as_hung():
+    directory = pool({}, {})
+    directory.calls.note_silence(FAST, directory.model_for(chat(), FAST), chat().prompt, 5, 0)
+    assert not directory.calls.has_failed(FAST, 0)
 
 
 def test_a_server_that_has_failed_is_passed_over_for_a_moment():

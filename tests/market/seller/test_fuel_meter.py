@@ -55,5 +55,6 @@ def test_what_runs_out_names_what_raises_it(budget, words):
 
 
 def test_a_budget_that_covers_no_step_says_what_one_needs():
-    with pytest.raises(JobFailed, match="first step sets aside 5,000 msat"):
-        FuelMeter(2000, 10**6, 10**9).require(5000)
+    meter = FuelMeter(2000, 10**6, 10**9)
+    with pytest.raises(JobFailed, match="start takes 5,500 msat or more"), meter.reserve(500):
+        meter.require(5000)

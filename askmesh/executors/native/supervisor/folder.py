@@ -132,7 +132,7 @@ class JobFolder:
         mode = 0o755 if path in self._executable else 0o644
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(self._given[path])
-        modified_s = self._modified_s - self.ages_s.get(path, 0)
+        modified_s = self._modified_s - self.ages_s.get(path, -1)  # an item's own is newer yet
         os.utime(path, (modified_s, modified_s))
         self._stamps[path] = _stamp(os.lstat(path))
 

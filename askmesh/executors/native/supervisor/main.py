@@ -6,6 +6,7 @@ import select
 import time
 from contextlib import suppress
 from functools import cache
+from itertools import repeat
 
 from askmesh.executors.folder_changes import apply_changes
 from askmesh.executors.mapped_files import map_file
@@ -72,7 +73,9 @@ class JobSupervisor:
         shared = unpack_files(self._input(self._instructions.files))
         changes = self._instructions.changes
         apply_changes(shared, map(self._input, changes or ()))
-        self._folder.ages_s = dict(zip(sorted(shared), self._instructions.ages, strict=False))
+        self._folder.ages_s = dict(
+            zip(sorted(shared), self._instructions.ages or repeat(0), strict=False)
+        )
         shared_bytes = usage.given_disk_bytes(shared)
         for index, (argv, stdin, pack) in enumerate(self._instructions.items):
             if index and (self._stop.poll(0) or time.monotonic() > self._deadline):
