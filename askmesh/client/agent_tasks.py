@@ -19,6 +19,7 @@ from askmesh.client.tasks import (
     names_of,
     project_of,
     tools_of,
+    with_ages,
 )
 from askmesh.client.terms import given
 from askmesh.client.uploads import Uploads
@@ -83,6 +84,7 @@ async def agent_draft(
         files=await put_files(uploads, files) if folder else None,
         **given(options, "context", "max_steps", "profile", "model", "on_flag"),
     )
+    task = await with_ages(task, files, uploads)
     needs_folder = (
         options.get("project") is not None
         or not FOLDER_TOOLS.isdisjoint(tools or ())

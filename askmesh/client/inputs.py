@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +15,13 @@ from typing import IO, Any, BinaryIO
 
 from pydantic import BaseModel
 
+from askmesh.client.live_databases import require_whole
 from askmesh.client.uploads import Uploads
 from askmesh.errors import Invalid, StorageError, UsageError
 from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_FILES, MIB
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import Image, JsonObject
+from askmesh.protocol.file_ages import ages_of
 from askmesh.protocol.packs import check_path, entry_header
 from askmesh.text import decode_text
 
@@ -56,6 +59,7 @@ async def put_input(uploads: Uploads, data: Input) -> Body:
         check_content(data)
     if not isinstance(data, Path):
         return await _put_stream(uploads, data)
+    require_whole(data)
     with readable(), data.open("rb") as file:
         _check_size(os.fstat(file.fileno()).st_size, str(data))
         return await (uploads.put(data) if data.is_file() else _put_stream(uploads, file))
@@ -95,9 +99,21 @@ def read_content(content: Content) -> bytes:
     check_content(content)
     if not isinstance(content, Path):
         return content.encode() if isinstance(content, str) else content
+    require_whole(content)
     with readable():
         _check_size(content.stat().st_size, str(content))
         return content.read_bytes()
+
+
+def local_ages(files: Mapping[str, Content]) -> tuple[int, ...]:
+    now_ns = time.time_ns()
+    with readable():
+        return ages_of(
+            {
+                name: file.stat().st_mtime_ns if isinstance(file, Path) else now_ns
+                for name, file in files.items()
+            }
+        )
 
 
 def is_executable(file: Content) -> bool:
@@ -139,6 +155,9 @@ def read_schema(schema: Schema | None) -> JsonObject | None:
 def write_pack(spool: IO[bytes], files: Mapping[str, Content]) -> None:
     if len(files) > MAX_FILES:
         raise UsageError(f"a job has at most {MAX_FILES:,} files")
+    paths = {data for data in files.values() if isinstance(data, Path)}
+    for path in paths:
+        require_whole(path, paths)
     for name, data in files.items():
         check_name(name)
         _write_entry(spool, name, data if isinstance(data, Path) else read_content(data))

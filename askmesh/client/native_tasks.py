@@ -2,13 +2,12 @@
 
 import asyncio
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from askmesh.client.commands import invocation
-from askmesh.client.inputs import Command, Content, is_executable, put_files, readable
+from askmesh.client.inputs import Command, Content, is_executable, local_ages, put_files, readable
 from askmesh.client.tasks import (
     AgentOptions,
     CommandOptions,
@@ -20,8 +19,9 @@ from askmesh.client.tasks import (
     project_of,
 )
 from askmesh.client.terms import given
+from askmesh.client.time_zone import zone_variable
 from askmesh.client.uploads import Uploads
-from askmesh.protocol.native import CommandSetup, NativeTask, ages_of
+from askmesh.protocol.native import CommandSetup, NativeTask
 
 if TYPE_CHECKING:
     from askmesh.client.requirements import JobRequirements
@@ -38,6 +38,7 @@ async def native_draft(uploads: Uploads, command: Command, options: ExecOptions)
         argv=call.argv,
         architecture=call.architecture,
         files=await put_files(uploads, files) if files else None,
+        ages=local_ages(files),
         **given(options, "network"),
     )
     return TaskDraft(task, shared=files)
@@ -52,7 +53,7 @@ async def command_setup(
     with_dev_group: bool = False,
 ) -> CommandSetup:
     """`program` is the file that is to be run, if that is known."""
-    env, environment = dict(options.get("env", {})), None
+    env, environment = zone_variable() | dict(options.get("env", {})), None
     if is_python or options.get("packages") or options.get("python"):
         script = files[program] if is_python and program else None
         found = await asyncio.to_thread(
@@ -62,14 +63,8 @@ async def command_setup(
         add_python_path(env, found.python_path)
     with readable():
         executable = [name for name in files if name == program or is_executable(files[name])]
-        now_ns = time.time_ns()
-        changed_at = {
-            name: file.stat().st_mtime_ns if isinstance(file, Path) else now_ns
-            for name, file in files.items()
-        }
     return CommandSetup(
         executable=tuple(sorted(executable)),
-        ages=ages_of(changed_at),
         env=dict(sorted(env.items())),
         environment=environment,
         labels=names_of(options.get("on", ())),

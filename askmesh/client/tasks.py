@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from pydantic import BaseModel
 
@@ -17,6 +17,7 @@ from askmesh.client.inputs import (
     Document,
     Program,
     Schema,
+    local_ages,
     put_files,
     put_input,
     read_image,
@@ -27,6 +28,7 @@ from askmesh.client.terms import Terms, given
 from askmesh.client.uploads import Uploads
 from askmesh.errors import UsageError
 from askmesh.protocol.chat import Image, LlmTask, ToolSpec, Turn
+from askmesh.protocol.features import FILE_AGES
 from askmesh.protocol.reports import OnFlag
 from askmesh.protocol.tasks import Task
 from askmesh.protocol.wasm import WasmTask
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
     from askmesh.trading.buyer.tool_host import Toolset
 
 log = logging.getLogger(__name__)
+
+AnyTask = TypeVar("AnyTask", bound=Task)
 
 
 class FolderOptions(TypedDict, total=False):
@@ -185,7 +189,15 @@ async def wasm_draft(uploads: Uploads, program: Program, options: RunOptions) ->
         seed=0 if seed is None else seed,
         **given(options, "memory_bytes"),
     )
+    if folder:
+        task = await with_ages(task, folder.files, uploads)
     return TaskDraft(task, read.name, drawn_seed=secrets.randbits(63) if seed is None else None)
+
+
+async def with_ages(task: AnyTask, files: Mapping[str, Content], uploads: Uploads) -> AnyTask:
+    task = task.model_copy(update={"ages": local_ages(files)})
+    plain = task.for_older_nodes()
+    return task if plain is task or await uploads.all_nodes_have(FILE_AGES) else plain
 
 
 def project_of(options: FolderOptions) -> Path | None:

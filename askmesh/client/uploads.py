@@ -27,7 +27,7 @@ class Uploads:
     async def put(self, data: Data) -> Body:
         services = self._trader.services
         size = len(data) if isinstance(data, bytes) else data.stat().st_size
-        in_parts = size > MIB and await self._all_nodes_read_parts()
+        in_parts = size > MIB and await self.all_nodes_have(PARTS)
         on_progress = watch(
             services.clock, "uploading the input", lambda text, _: self.on_slow(text)
         )
@@ -40,9 +40,9 @@ class Uploads:
             self._unchanging[key] = await self.put(path)
         return self._unchanging[key]
 
-    async def _all_nodes_read_parts(self) -> bool:
+    async def all_nodes_have(self, feature: str) -> bool:
         await wait_for_offers(self._trader)
-        return self._trader.directory.all_have(PARTS, self._trader.services.clock.stamp())
+        return self._trader.directory.all_have(feature, self._trader.services.clock.stamp())
 
 
 async def wait_for_offers(trader: Trader) -> None:

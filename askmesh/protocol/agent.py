@@ -13,7 +13,14 @@ from askmesh.protocol.bodies import Body
 from askmesh.protocol.buyer_tools import MAX_BUYER_TOOLS, BuyerTool
 from askmesh.protocol.chat import JsonObject
 from askmesh.protocol.definitions import MAX_SKILLS, SentProfile, SentSkill
-from askmesh.protocol.features import BUYER_TOOLS, DEFINITION, FOLDER, PACKAGES, PROVENANCE
+from askmesh.protocol.features import (
+    BUYER_TOOLS,
+    DEFINITION,
+    FILE_AGES,
+    FOLDER,
+    PACKAGES,
+    PROVENANCE,
+)
 from askmesh.protocol.native import CommandSetup
 from askmesh.protocol.plan_references import as_text, fill, from_text
 from askmesh.protocol.provenance import MAX_MARKS, ContentMark
@@ -25,7 +32,7 @@ from askmesh.protocol.tool_patterns import (
     is_among,
     matches,
 )
-from askmesh.protocol.wire import Name, Reason, Text, Wire
+from askmesh.protocol.wire import Ages, Name, Reason, Text, Wire
 
 MAX_CALLS_PER_STEP = 128
 MAX_CRITERIA = 32
@@ -179,6 +186,7 @@ class AgentTask(Task):
     on_flag: OnFlag | None = None
     marks: Annotated[tuple[ContentMark, ...], MaxLen(MAX_MARKS)] = ()
     """In a child's task: what its parent read in free text, and the user did not say."""
+    ages: Ages = ()
     commands: CommandSetup | None = None
     """Asks for `run_command`, which no pattern does."""
     packages: Body | None = None
@@ -229,6 +237,7 @@ class AgentTask(Task):
         model, commands = self.model if any_model else None, self.commands
         uses: dict[str, object] = {
             FOLDER: commands or actions & FOLDER_TOOLS,
+            FILE_AGES: self.ages,
             PACKAGES: self.packages,
             PROVENANCE: self.marks,
         }
@@ -259,8 +268,7 @@ class AgentTask(Task):
 
     def key_forms(self) -> list[Self]:
         """The first run has since become a part of the conversation."""
-        commands = self.commands and self.commands.key_forms()[0]
-        return [self.model_copy(update={"conversation": None, "commands": commands})]
+        return [self.model_copy(update={"conversation": None, "ages": ()})]
 
     def as_child_of(self, parent: Task) -> Self:
         """A child agent is watched at least as closely as its parent, and gets no more tools.

@@ -30,7 +30,7 @@ class KeptFolder(Wire):
     given: bytes | Body = b""
     changes: bytes | Body = b""
     ages: tuple[Count, ...] = ()
-    """As in `CommandSetup`, for the files that the two packs make together."""
+    """As in `file_ages`, for the files that the two packs make together."""
 
 
 class WithFolder(Wire):

@@ -1,9 +1,8 @@
 """What a native job asks for: a command, its folder, its Python, and its share of a machine."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain, repeat
 from typing import Annotated, Literal, NamedTuple, Self
 
 from annotated_types import Ge, Le, Lt, MaxLen, MinLen
@@ -15,7 +14,7 @@ from askmesh.protocol.environments import Environment
 from askmesh.protocol.packs import pack, unpack
 from askmesh.protocol.tasks import Needs, Task
 from askmesh.protocol.wasm import Argument, Variable
-from askmesh.protocol.wire import Count, Name, Wire
+from askmesh.protocol.wire import Ages, Count, Name, Wire
 
 CPU_FUEL_PER_S = 10**9
 GPU_FUEL_PER_S = 2 * 10**9  # for each GPU that a job reserves, used or not
@@ -51,15 +50,9 @@ class CommandSetup(HardwareTask):
     executor: Literal["native"] = "native"
     executable: Annotated[tuple[Argument, ...], MaxLen(MAX_FILES)] = ()
     """The paths in the folder that may be run."""
-    ages: Annotated[tuple[Annotated[Count, Le(MAX_FILES)], ...], MaxLen(MAX_FILES)] = ()
-    """The order in which the folder's files were last changed, for `make`: see `ages_of`."""
     env: Variables = {}
     environment: Environment | None = None
     """Its `python` and its packages' commands come first on the PATH."""
-
-    def key_forms(self) -> list[Self]:
-        """A fresh checkout of the same files is the same job."""
-        return [self.model_copy(update={"ages": ()})]
 
 
 class NativeTask(CommandSetup):
@@ -67,6 +60,7 @@ class NativeTask(CommandSetup):
     input: Body | None = None
     files: Body | None = None
     """A pack of files, which are the job's folder."""
+    ages: Ages = ()
     architecture: Name | None = None
     """Set when the program is a compiled file that travels with the job."""
     network: bool = False
@@ -92,18 +86,8 @@ class NativeTask(CommandSetup):
     def is_batch(self) -> bool:
         return self.items is not None
 
-
-def ages_of(changed_at: Mapping[str, int]) -> tuple[int, ...]:
-    """For each path in sorted order, how many of the distinct times are later than its own.
-
-    A node takes these for seconds, so no clocks need agree, and it learns no true time.
-    """
-    ages = {at: age for age, at in enumerate(sorted(set(changed_at.values()), reverse=True))}
-    return tuple(ages[changed_at[path]] for path in sorted(changed_at)) if len(ages) > 1 else ()
-
-
-def ages_by_path(paths: Iterable[str], ages: Iterable[int]) -> dict[str, int]:
-    return dict(zip(sorted(paths), chain(ages, repeat(0)), strict=False))
+    def key_forms(self) -> list[Self]:
+        return [self.model_copy(update={"ages": ()})]
 
 
 def fuel_for(cpu_s: float, gpu_s: float = 0) -> int:

@@ -6,6 +6,7 @@ from pydantic import JsonValue
 
 from askmesh.limits import DEFAULT_TIMEOUT_S
 from askmesh.protocol.bodies import Body
+from askmesh.protocol.features import FILE_AGES
 from askmesh.protocol.wire import Wire
 from askmesh.structs import Struct
 
@@ -130,6 +131,10 @@ class Task(Wire):
     def key_forms(self) -> list[Self]:
         """What a key hashes. A new job is saved under the first, and an earlier one under any."""
         return [self]
+
+    def for_older_nodes(self) -> Self:
+        """Without its files' ages, if they alone would keep it from such a node."""
+        return self.model_copy(update={"ages": ()}) if self.needs.features == (FILE_AGES,) else self
 
     def as_child_of(self, parent: "Task") -> Self:
         return self

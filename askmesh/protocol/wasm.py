@@ -7,11 +7,11 @@ from pydantic import Field
 
 from askmesh.limits import DEFAULT_MEMORY_BYTES, MAX_MEMORY_BYTES, MAX_PATH_BYTES
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.features import PACKAGES, TIME
+from askmesh.protocol.features import FILE_AGES, PACKAGES, TIME
 from askmesh.protocol.packs import pack
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.tasks import Needs, Task
-from askmesh.protocol.wire import Count, Fuel, Name, UnixTime, Wire, sha256
+from askmesh.protocol.wire import Ages, Count, Fuel, Name, UnixTime, Wire, sha256
 
 MAX_ITEM_STDERR_BYTES = 4096
 
@@ -46,10 +46,12 @@ class WasmTask(Task):
     """Where the script lies in the job's folder. Without one, it is /main.py."""
     packages: Body | None = None
     """A pack of files, which are the `site-packages` of the script's Python."""
+    ages: Ages = ()
 
     @property
     def needs(self) -> Needs:
         uses = {TIME: self.time is not None, PACKAGES: self.packages or self.script_path}
+        uses[FILE_AGES] = bool(self.ages)
         features = tuple(feature for feature in uses if uses[feature])
         return Needs(runtime=self.runtime, memory_bytes=self.memory_bytes, features=features)
 
@@ -68,9 +70,10 @@ class WasmTask(Task):
 
     def key_forms(self) -> list[Self]:
         """Keys of version 0.1.0 hash the variables in the order given."""
-        if list(self.env) == sorted(self.env):
-            return [self]
-        return [self.model_copy(update={"env": dict(sorted(self.env.items()))}), self]
+        task = self.model_copy(update={"ages": ()})
+        if list(task.env) == sorted(task.env):
+            return [task]
+        return [task.model_copy(update={"env": dict(sorted(task.env.items()))}), task]
 
     def seed_for(self, repeat: int) -> int:
         """Each repeat of an input draws its own random numbers, in a batch or alone."""

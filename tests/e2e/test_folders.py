@@ -1,6 +1,7 @@
 """A job's folder and clock, from each front end to the sandbox and back."""
 
 import json
+import os
 import struct
 from datetime import datetime, timedelta, timezone
 
@@ -102,3 +103,17 @@ async def test_a_conversation_replaces_its_own_files_unless_they_were_changed(me
     assert [await turn("one"), await turn("two")] == [(0, "one"), (0, "two")]
     file.write_text("mine")
     assert await turn("three") == (1, "mine")
+
+
+async def test_a_sandboxed_program_sees_which_of_its_files_is_the_newer(mesh_client, tmp_path):
+    stats = wasi("path_filestat_get", 3, 0, 100, 1, 200) + show(248, 8)
+    stats += wasi("path_filestat_get", 3, 0, 101, 1, 200) + show(248, 8)
+    source = program(stats, extra='(data (i32.const 100) "ab")').encode()
+    project, gaps_s = tree(tmp_path / "p", {"a": "1", "b": "2"}), []
+    for older in "ab":
+        (project / "a").touch(), (project / "b").touch()
+        os.utime(project / older, (0, 0))
+        a_ns, b_ns = struct.unpack("<2Q", (await mesh_client.run(source, project=project)).output)
+        gaps_s.append((b_ns - a_ns) / 10**9)
+        keyed = await mesh_client.submit_run(source, project=project, key="times")
+    assert (gaps_s, keyed.reused) == ([1, -1], True)

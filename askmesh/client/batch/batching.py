@@ -232,7 +232,7 @@ class AgentBatcher(Batcher):
         name = content.name if isinstance(content, Path) else "input.txt"
         if not is_same(self._template.shared.get(name, content), content):
             raise NameTaken(name)
-        folder = {name: content, **self._restored, **self._template.shared}
+        folder = {name: content, **self._restored, **self._template.shared}  # see `ages_by_path`
         folder[name] = content
         with callers_fault():
             files = await put_files(self._uploads, folder)

@@ -15,6 +15,7 @@ from askmesh.client.functions.futures import CallFuture
 from askmesh.client.functions.maps import MapCalls, MapResults
 from askmesh.client.functions.pool import Pool
 from askmesh.client.terms import budget_of, callers_fault
+from askmesh.client.time_zone import zone_variable
 from askmesh.errors import UsageError
 from askmesh.limits import DAY_S, DEFAULT_MEMORY_BYTES, MAX_TIMEOUT_S
 from askmesh.protocol.bodies import Body
@@ -30,8 +31,8 @@ class Executor(concurrent.futures.Executor):
     At most `max_workers` calls run at once, and `mp_context` has no effect.
     `budget_msat` is for all calls together. `cpus`, `memory_bytes`, `gpus` and `timeout_s` are
     for each call, and `on` names labels that its node must have. `packages` adds to those that
-    the code is seen to use. `env` has the only variables that are sent; None does without one.
-    With a `key`, a rerun pays only for the calls that are missing.
+    the code is seen to use. No variable but `TZ` is sent unless it is in `env`, where None
+    does without one. With a `key`, a rerun pays only for the calls that are missing.
     Results must be plain data, unless `trust` lets nodes run code on this machine.
     """
 
@@ -61,7 +62,7 @@ class Executor(concurrent.futures.Executor):
         if not (initializer is None or callable(initializer)):
             raise TypeError("initializer must be a callable")
         start = None if initializer is None else partial(initializer, *initargs)
-        env = dict(env or {})
+        env = {**zone_variable(), **(env or {})}
         capture = Capture(packages, start, env, keyed=key is not None)
         with callers_fault():
             template = FunctionTask(

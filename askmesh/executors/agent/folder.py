@@ -31,8 +31,8 @@ from askmesh.executors.result_files import result_files
 from askmesh.limits import KIB, MAX_FILES, MAX_OUTPUT_BYTES, MIB
 from askmesh.ports import Blobs, Data
 from askmesh.protocol.bodies import Body
+from askmesh.protocol.file_ages import ages_of
 from askmesh.protocol.folders import FolderChanges
-from askmesh.protocol.native import ages_of
 from askmesh.protocol.packs import check_path, entry_header, pack
 from askmesh.protocol.tool_patterns import matches
 from askmesh.protocol.wire import sha256
@@ -92,7 +92,7 @@ class AgentFolder:
         self._changed_at = {path: -age for path, age in ages.items()}
 
     def ages(self, paths: Iterable[str]) -> tuple[int, ...]:
-        """As in `CommandSetup`. A file that is not in the folder counts as new."""
+        """As in `file_ages`. A file that is not in the folder counts as new."""
         now = next(self._clock)
         return ages_of({path: self._changed_at.get(path, now) for path in paths})
 

@@ -10,8 +10,8 @@ from askmesh.limits import MAX_FILES
 from askmesh.ports import Blobs
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
+from askmesh.protocol.file_ages import ages_by_path
 from askmesh.protocol.folders import KeptFolder
-from askmesh.protocol.native import ages_by_path
 from askmesh.protocol.packs import pack, unpack_files
 
 Files = Mapping[str, memoryview]
@@ -21,7 +21,7 @@ async def open_folder(task: AgentTask, kept: KeptFolder | None, blobs: Blobs) ->
     body = task.files
     given = await asyncio.to_thread(unpack_files, view_of(await blobs.get(body))) if body else {}
     executable = task.commands.executable if task.commands else ()
-    ages = ages_by_path(given, task.commands.ages if task.commands else ())
+    ages = ages_by_path(given, task.ages)
     if kept is None:
         folder = AgentFolder(blobs, body, given, executable)
     else:

@@ -44,4 +44,4 @@ class NativeJob:
     changes: Sequence[Source] | None = None
     """Made to `files` first. What comes back is then the command's own changes, in that form."""
     ages: Sequence[int] = ()
-    """As in `CommandSetup`, for the folder once it has the changes."""
+    """As in `file_ages`, for the folder once it has the changes."""

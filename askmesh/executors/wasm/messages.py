@@ -37,6 +37,7 @@ class RunRequest(NamedTuple):
     changes: tuple[Source, ...] | None = None
     script_path: str | None = None
     packages: Source = b""
+    ages: tuple[int, ...] = ()
 
 
 class RunReport(NamedTuple):

@@ -12,7 +12,7 @@ from askmesh.market.seller import child_limits
 from askmesh.market.seller.fuel_meter import FuelMeter
 from askmesh.market.seller.machine import Sale
 from askmesh.ports import Blobs, Child
-from askmesh.protocol.features import RUN_STATE
+from askmesh.protocol.features import FILE_AGES, RUN_STATE
 from askmesh.protocol.progress import Branch, RunEvent, branch_of
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.results import Result
@@ -52,10 +52,13 @@ class Children:
         return sum(child.spent_msat for child in live if child)
 
     async def ask(self, parent: Task, calls: Sequence[Child], time_left_s: float) -> list[Result]:
-        keys = self.buyer_driver.services.keys
+        services = self.buyer_driver.services
+        keys = services.keys
         ids = [keys.derive("child", f"{self.sale.key}:{call.key}")[:16].hex() for call in calls]
         asked = dict(zip(ids, calls, strict=True))
         tasks = {job_id: asked[job_id].task.as_child_of(parent) for job_id in self._new(asked)}
+        if not self.buyer_driver.directory.all_have(FILE_AGES, services.clock.stamp()):
+            tasks = {job_id: task.for_older_nodes() for job_id, task in tasks.items()}
         bodies = {job_id: await self.blobs.put(task.encode()) for job_id, task in tasks.items()}
         # Nothing is awaited from here until every child's budget is reserved.
         new, refused = self._new(asked), {}

@@ -120,9 +120,19 @@ def test_files_keep_the_order_of_their_times_which_a_key_ignores(mesh):
     date("b", "c", "a")
     assert mesh.run(*oldest_first)[0].split() == ["b", "c", "a"]
     each = ("exec", "--each", write(Path("in"), "x"), "--project", "p", "--", "ls", "-tr", "{}")
-    assert mesh.run(*each, "c", "b")[0].split() == ["b", "c", "in"]
+    assert mesh.run(*each, "a", "b")[0].split() == ["b", "a", "in"]
     date("a", "b", "c")
     assert "nothing more is paid" in mesh.run(*oldest_first)[1]
+
+
+def test_a_command_and_a_function_have_their_callers_time_zone(mesh, monkeypatch):
+    monkeypatch.setitem(mesh._env, "TZ", "JST-9")
+    assert mesh.run("exec", "--", "date", "-d@0", "+%H")[0] == "09\n"
+    assert mesh.run("exec", "--env", "TZ=UTC", "--", "date", "-d@0", "+%H")[0] == "00\n"
+    call = f"""import askmesh, datetime
+with askmesh.Executor(home={str(mesh.laptop)!r}) as pool:
+    print(pool.submit(datetime.datetime.fromtimestamp, 0).result().hour)"""
+    assert subprocess.check_output([sys.executable, "-c", call], env=mesh._env) == b"9\n"
 
 
 def test_a_job_whose_reader_has_left_is_cancelled(mesh):

@@ -142,7 +142,8 @@ def fuel_share(
 
 async def _run(sandbox: NodeSandbox, task: WasmTask, call: RunningCall) -> str:
     context, folder = call.state.context, call.state.files.folder
-    task = task.model_copy(update={"files": folder.given_body, "seed": call.seed})
+    given = {"files": folder.given_body, "ages": folder.ages(folder.files), "seed": call.seed}
+    task = task.model_copy(update=given)
     task, changes = task.dated(context.made_at), await folder.for_program()
     with fuel_share(call, lambda fuel: -(-fuel // WASM_FUEL_PER_FUEL), MAX_RUN_FUEL) as share:
         await context.reserve(task.needs)

@@ -2,7 +2,7 @@
 
 import asyncio
 import posixpath
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 from typing import Annotated, Literal
 
@@ -26,6 +26,7 @@ from askmesh.ports import Child
 from askmesh.protocol.agent import AgentTask, Plan
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import JsonObject, LlmTask, Turn
+from askmesh.protocol.features import FILE_AGES
 from askmesh.protocol.folders import CHILDREN
 from askmesh.protocol.plan_references import as_text
 from askmesh.protocol.results import Result
@@ -109,13 +110,13 @@ async def _agent(asked: SubAsk, call: RunningCall) -> AgentTask:
     tools = tuple(name for name in granted if asked.tools is None or matches(name, asked.tools))
     files, commands = await _chosen(asked, call), None
     if RUN_COMMAND in tools and (setup := call.state.task.commands):
-        folder = call.state.files.folder
-        executable = tuple(sorted(files.keys() & folder.executable))
-        commands = setup.model_copy(update={"executable": executable, "ages": folder.ages(files)})
+        executable = tuple(sorted(files.keys() & call.state.files.folder.executable))
+        commands = setup.model_copy(update={"executable": executable})
     return AgentTask(
         task=asked.task,
         context=await _input_text(asked, call),
         files=await _body_of(files, call),
+        ages=_ages(files, call),
         max_steps=asked.max_steps or max(call.state.task.max_steps, planned_steps),
         tools=tools,
         commands=commands,
@@ -125,6 +126,10 @@ async def _agent(asked: SubAsk, call: RunningCall) -> AgentTask:
         profile=asked.profile,
         model=_model(asked, call),
     )
+
+
+def _ages(paths: Iterable[str], call: RunningCall) -> tuple[int, ...]:
+    return call.state.files.folder.ages(paths) if FILE_AGES in call.state.context.readable else ()
 
 
 async def _llm(asked: SubAsk, call: RunningCall) -> LlmTask:
@@ -142,12 +147,14 @@ async def _wasm(asked: SubAsk, call: RunningCall) -> WasmTask:
         program = await call.state.context.blobs.put(asked.code.encode())
     else:
         raise ToolError("give a wasm child either a module or Python code")
+    files = await _chosen(asked, call)
     return WasmTask(
         program=program,
         runtime="python" if asked.code else None,
         packages=call.state.task.packages if asked.code else None,
         input=await input_body(call, asked),
-        files=await _body_of(await _chosen(asked, call), call),
+        files=await _body_of(files, call),
+        ages=_ages(files, call),
         args=asked.args,
         seed=call.seed,
     )

@@ -6,7 +6,6 @@ import select
 import time
 from contextlib import suppress
 from functools import cache
-from itertools import repeat
 
 from askmesh.executors.folder_changes import apply_changes
 from askmesh.executors.mapped_files import map_file
@@ -29,6 +28,7 @@ from askmesh.executors.native.supervisor.privileges import drop_privileges, rest
 from askmesh.executors.native.supervisor.process import CommandProcess, what_is_missing
 from askmesh.executors.native.supervisor.watchdog import Watch, Watchdog
 from askmesh.limits import MAX_FILES, MAX_OUTPUT_BYTES, MAX_STDERR_BYTES
+from askmesh.protocol.file_ages import ages_by_path
 from askmesh.protocol.packs import pack_parts, unpack_files
 
 
@@ -73,9 +73,7 @@ class JobSupervisor:
         shared = unpack_files(self._input(self._instructions.files))
         changes = self._instructions.changes
         apply_changes(shared, map(self._input, changes or ()))
-        self._folder.ages_s = dict(
-            zip(sorted(shared), self._instructions.ages or repeat(0), strict=False)
-        )
+        self._folder.ages_s = ages_by_path(shared, self._instructions.ages)
         shared_bytes = usage.given_disk_bytes(shared)
         for index, (argv, stdin, pack) in enumerate(self._instructions.items):
             if index and (self._stop.poll(0) or time.monotonic() > self._deadline):

@@ -88,8 +88,11 @@ class FileSystem:
     set, and asks for `a.txt` just as it does for `/a.txt`.
     """
 
-    def __init__(self, burn: Callable[[int], None], root: Tree) -> None:
+    def __init__(
+        self, burn: Callable[[int], None], root: Tree, modified_ns: Mapping[int, int]
+    ) -> None:
         self._burn = burn
+        self._modified_ns = modified_ns
         self._used_bytes = 0
         self._last_inode = 0
         self._parents: dict[int, int] = {}
@@ -98,7 +101,7 @@ class FileSystem:
 
     def view(self, names: Iterable[str], burn: Callable[[int], None]) -> "FileSystem":
         """Of these folders of the root, on other fuel."""
-        view = FileSystem(burn, self._first_root)
+        view = FileSystem(burn, self._first_root, self._modified_ns)
         view.root.entries = {name: self.root.entries.get(name, {}) for name in names}
         return view
 
@@ -120,6 +123,7 @@ class FileSystem:
             entry = entry(self._burn)
         kind = NullFile if entry is NULL else File
         node = self.mount(entry) if isinstance(entry, dict) else kind(self.new_inode(), entry)
+        node.modified_ns = self._modified_ns.get(id(entry))
         self._enter(directory, name, node)
         return node
 

@@ -28,6 +28,8 @@ class Setup:
     start_ns: int = profile.EPOCH_NS
     files: Mapping[str, memoryview] = field(default_factory=dict)
     """What the job's folder holds at the start, by path."""
+    modified_ns: Mapping[int, int] = field(default_factory=dict)
+    """The times of those files, by the identity of their contents. Any other has `start_ns`."""
     on_write: OnWrite | None = None
     """Hears what goes to `stdout` and `stderr`."""
     image_fd: int | None = None
@@ -98,7 +100,7 @@ class Guest:
         self.burn = self.fuel_counter.burn
         self.slept_ns = 0
         self.random_state = b""
-        self.disk = disk = FileSystem(self.burn, setup.mounts.get("/", {}))
+        self.disk = disk = FileSystem(self.burn, setup.mounts.get("/", {}), setup.modified_ns)
         self.stdout = Sink(disk.new_inode(), "stdout", MAX_OUTPUT_BYTES, setup.on_write)
         self.stderr = Sink(disk.new_inode(), "stderr", MAX_STDERR_BYTES, setup.on_write)
         opened = [
