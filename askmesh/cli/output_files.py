@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from askmesh.client.live_databases import CLOSE_IT, log_of
+from askmesh.client.live_databases import require_closed
 from askmesh.errors import AskmeshError, UsageError
 from askmesh.protocol.wire import sha256
 from askmesh.structs import Struct
@@ -105,12 +105,10 @@ def _changes(
                 raise AskmeshError(problem, f"{advice}, or add --force.")
             changes[path] = data
     for path in changes:
-        if log := log_of(path):
-            problem = f"the database {path} is in use, by {log.name}, so nothing was written"
-            raise AskmeshError(problem, f"{CLOSE_IT} {advice}".rstrip())
         if git := _git_folder(path, root):
             problem = f"{path} would be in {git}, from where git runs code, so nothing was written"
             raise AskmeshError(problem, advice)
+    require_closed(changes, advice)
     return changes
 
 

@@ -84,7 +84,6 @@ async def agent_draft(
         files=await put_files(uploads, files) if folder else None,
         **given(options, "context", "max_steps", "profile", "model", "on_flag"),
     )
-    task = await with_ages(task, files, uploads)
     needs_folder = (
         options.get("project") is not None
         or not FOLDER_TOOLS.isdisjoint(tools or ())
@@ -93,6 +92,7 @@ async def agent_draft(
     # Quotes inside a text are escaped, so only a key can look like this.
     uses = {FOLDER: needs_folder, PROVENANCE: b'"provenance":' in history}
     features = tuple(feature for feature in uses if uses[feature])
+    task = await with_ages(task, files, uploads, needs_newer=bool(features))
     depth, schema = options.get("depth"), options.get("schema")
     draft = TaskDraft(task, "", depth, schema, name, features, toolset=toolset)
     return replace(draft, wants_vision=not task.plan and is_about_images(text, files))

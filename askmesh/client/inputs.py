@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -106,11 +107,12 @@ def read_content(content: Content) -> bytes:
 
 
 def local_ages(files: Mapping[str, Content]) -> tuple[int, ...]:
-    now_ns = time.time_ns()
+    """Contents that are in no file count as just written, one after another."""
+    clock = itertools.count(time.time_ns())
     with readable():
         return ages_of(
             {
-                name: file.stat().st_mtime_ns if isinstance(file, Path) else now_ns
+                name: file.stat().st_mtime_ns if isinstance(file, Path) else next(clock)
                 for name, file in files.items()
             }
         )

@@ -194,9 +194,11 @@ async def wasm_draft(uploads: Uploads, program: Program, options: RunOptions) ->
     return TaskDraft(task, read.name, drawn_seed=secrets.randbits(63) if seed is None else None)
 
 
-async def with_ages(task: AnyTask, files: Mapping[str, Content], uploads: Uploads) -> AnyTask:
+async def with_ages(
+    task: AnyTask, files: Mapping[str, Content], uploads: Uploads, *, needs_newer: bool = False
+) -> AnyTask:
     task = task.model_copy(update={"ages": local_ages(files)})
-    plain = task.for_older_nodes()
+    plain = task if needs_newer else task.for_older_nodes()
     return task if plain is task or await uploads.all_nodes_have(FILE_AGES) else plain
 
 

@@ -6,6 +6,7 @@ import time
 
 def zone_variable() -> dict[str, str]:
     """Nothing if this machine keeps UTC, or does not name its zone."""
-    linked = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
-    zone = os.environ.get("TZ", linked)
+    zone = os.environ.get("TZ", "/etc/localtime").removeprefix(":")
+    if zone.startswith("/"):  # on a node, that path would be another file
+        zone = os.path.realpath(zone).partition("/zoneinfo/")[2]
     return {"TZ": zone} if zone and (time.timezone or time.daylight) else {}

@@ -9,7 +9,9 @@ def ages_of(changed_at: Mapping[str, int]) -> tuple[int, ...]:
     A node takes these for seconds, so no clocks need agree, and it learns no true time.
     """
     ages = {at: age for age, at in enumerate(sorted(set(changed_at.values()), reverse=True))}
-    return tuple(ages[changed_at[path]] for path in sorted(changed_at)) if len(ages) > 1 else ()
+    return (
+        tuple(ages[changed_at[path]] for path in sorted(changed_at)) if len(changed_at) > 1 else ()
+    )
 
 
 def ages_by_path(paths: Iterable[str], ages: Sequence[int]) -> dict[str, int]:

@@ -37,3 +37,20 @@ def test_a_journal_that_is_only_kept_is_in_nobodys_way(tmp_path, mode):
     with opened(tmp_path / "d.db", mode):
         assert (tmp_path / "d.db-journal").exists()
         assert read_content(tmp_path / "d.db").startswith(b"SQLite")
+
+
+def test_a_link_to_a_database_in_use_is_not_sent_and_its_log_is_not_replaced(tmp_path):
+    (tmp_path / "link").symlink_to("d.db")
+    with opened(tmp_path / "d.db", "WAL"):
+        with pytest.raises(UsageError, match="has changes"):
+            read_content(tmp_path / "link")
+        for name in ("d.db-wal", "d.db-shm"):
+            with pytest.raises(AskmeshError, match="is in use"):
+                save_files({name: b"new"}, tmp_path, force=True, job_id="a")
+
+
+def test_no_new_database_is_put_beside_an_old_log_but_any_other_file_is(tmp_path):
+    (tmp_path / "d-wal").write_bytes(b"old")
+    with pytest.raises(AskmeshError, match="is in use"):
+        save_files({"d": b"SQLite format 3\0"}, tmp_path, force=False, job_id="a")
+    assert save_files({"d": b"text"}, tmp_path, force=False, job_id="a")

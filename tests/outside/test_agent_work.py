@@ -194,3 +194,12 @@ async def test_commands_see_which_file_changed_last_in_any_step_or_turn(net, tmp
         ["b", "a", "z", "built", "source"],
         *[["a", "z", "built", "source", "b"]] * 2,
     ]
+
+
+async def test_a_child_sees_files_in_the_order_in_which_a_script_wrote_them(net):
+    write = "for name in ('b', '/out/z', 'a'): open(name, 'w').write('1')"
+    show = "import os; print(*sorted(['a', 'b', './out/z'], key=os.path.getmtime))"
+    child = step("sub_ask", executor="wasm", code=show, files=["a", "b", "/out/z"])
+    async with net.client() as client:
+        result = await client.agent("Go", plan=[step("run_python", code=write), child], depth=1)
+    assert result.children[0].output == b"b ./out/z a\n"

@@ -16,3 +16,7 @@ def test_ages_keep_the_order_and_the_ties_of_any_times_and_an_added_file_is_newe
 
 def test_files_of_unknown_age_do_not_look_alike():
     assert ages_by_path(["b", "a"], ()) == {"b": 0, "a": 1}
+
+
+def test_files_of_one_time_keep_one_age():
+    assert ages_by_path(["b", "a"], ages_of({"a": 5, "b": 5})) == {"a": 0, "b": 0}

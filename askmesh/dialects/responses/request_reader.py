@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby
 from typing import Literal
 
-from pydantic import ConfigDict, JsonValue
+from pydantic import JsonValue
 
 from askmesh.dialects import content
 from askmesh.dialects.asked import (
@@ -51,8 +51,6 @@ class _Reasoning(Lenient):
 
 
 class _Request(CallersRequest):
-    model_config = ConfigDict(extra="allow")
-
     model: str = ANY_MODEL
     instructions: str | None = None
     input: str | list[ResponseItem] = []

@@ -26,13 +26,15 @@ async def open_folder(task: AgentTask, kept: KeptFolder | None, blobs: Blobs) ->
         folder = AgentFolder(blobs, body, given, executable)
     else:
         old_given, old_changes = await _load(kept.given, blobs), await _load(kept.changes, blobs)
-        merged, changes = await asyncio.to_thread(_carry_over, old_given, old_changes, given)
+        old = await asyncio.to_thread(unpack_files, old_given)
+        altered = await asyncio.to_thread(_altered, old, given)
+        merged, changes = await asyncio.to_thread(_carry_over, old, old_changes, given, altered)
         if len(merged) > len(given):
             body = await blobs.put(await asyncio.to_thread(pack, merged.items()))
         folder = AgentFolder(blobs, body, merged, executable)
         if changes:
             await folder.change(changes)
-        ages = await asyncio.to_thread(_ages, old_given, old_changes, kept, given, ages)
+        ages = await asyncio.to_thread(_ages, old, old_changes, kept, altered, ages)
     folder.set_ages(ages)
     return folder
 
@@ -53,13 +55,13 @@ async def _load(held: bytes | Body, blobs: Blobs) -> memoryview:
     return view_of(held if isinstance(held, bytes) else await blobs.get(held))
 
 
-def _carry_over(given_pack: memoryview, changes: memoryview, new: Files) -> tuple[Files, bytes]:
+def _carry_over(
+    old: Files, changes: memoryview, new: Files, altered: set[str]
+) -> tuple[Files, bytes]:
     """A file that is given again as it was keeps the agent's changes. An altered one replaces them.
 
     A deleted file that is not among the new ones is taken to be gone on both sides.
     """
-    old = unpack_files(given_pack)
-    altered = _altered(old, new)
     folders = {parent for path in altered for parent in parents(path)}
 
     def is_replaced(path: str) -> bool:
@@ -72,11 +74,10 @@ def _carry_over(given_pack: memoryview, changes: memoryview, new: Files) -> tupl
 
 
 def _ages(
-    given_pack: memoryview, changes: memoryview, kept: KeptFolder, new: Files, ages: dict[str, int]
+    given: Files, changes: memoryview, kept: KeptFolder, altered: set[str], ages: dict[str, int]
 ) -> dict[str, int]:
     """What the buyer has altered is newer than all that was kept. Its own `ages` settle ties."""
-    old = unpack_files(given_pack)
-    altered = _altered(old, new)
+    old = dict(given)
     apply_changes(old, [changes])
     earlier = {
         path: (age + 1) * (MAX_FILES + 1) + ages.get(path, 0)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from posixpath import join
 
 import wasmtime
 
@@ -201,8 +202,9 @@ def _files_left(guest: Guest) -> tuple[dict[str, memoryview], JobFailed | None]:
             *(OUT + path for path in disk.deleted_files("out")),
             *disk.deleted_files(JOB_FOLDER),
         )
+        in_order = sorted(touched, key=lambda path: disk.modified_at(join(f"/{JOB_FOLDER}", path)))
         files, error = changes_made(
-            ((WRITTEN, path, content) for path, content in touched.items()),
+            ((WRITTEN, path, touched[path]) for path in in_order),
             (path for path in deleted if path not in touched),
             given,
         )

@@ -249,6 +249,13 @@ class FileSystem:
                 for name in sorted(names, reverse=True):
                     pending.append((prefix + name, self.child(node, name), old.get(name)))
 
+    def modified_at(self, path: str) -> int:
+        """For an absolute path that the run has touched. What lies behind a link gives 0."""
+        node: object = self.root
+        for name in path.split("/")[1:]:
+            node = node.entries.get(name) if isinstance(node, Directory) else None
+        return (node.modified_ns or 0) if isinstance(node, Inode) else 0
+
     def deleted_files(self, folder: str) -> Iterator[str]:
         """The files that a folder of the root began with, and that are regular files no more."""
         pending: list[tuple[str, object, object]] = [
