@@ -23,6 +23,7 @@ from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_FILES, MIB
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import Image, JsonObject
 from askmesh.protocol.file_ages import ages_of
+from askmesh.protocol.output_schema import OutputSchema
 from askmesh.protocol.packs import check_path, entry_header
 from askmesh.text import decode_text
 
@@ -145,8 +146,6 @@ def read_document(document: Document) -> Any:
 def read_schema(schema: Schema | None) -> JsonObject | None:
     if schema is None:
         return None
-    from askmesh.protocol.output_schema import OutputSchema  # few jobs have a schema
-
     value = schema.model_json_schema() if isinstance(schema, type) else read_document(schema)
     if not isinstance(value, Mapping):
         raise UsageError("a JSON Schema is an object")

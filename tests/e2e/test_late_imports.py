@@ -27,7 +27,6 @@ BUDGET = ("--budget", "1000sat")
 LARGE = b"x" * 200_000  # travels through the blob server
 
 QUICK = ("anyio._core._subprocesses", "encodings.", "jsonschema_rs", "re2", "stringprep")
-QUICK += tuple(f"askmesh.protocol.{one}" for one in ("output_schema", "schema_", "stepped_"))
 QUICK += ("email.", "importlib.metadata.")  # newer Pythons load these to read a package's version
 """Modules that take a few milliseconds each."""
 

@@ -3,6 +3,7 @@
 from askmesh.errors import Invalid
 from askmesh.limits import RECEIPT_LIFE_S
 from askmesh.market.buyer.state import Award, Purchase, Rejected
+from askmesh.protocol.output_schema import OutputSchema
 from askmesh.protocol.receipts import Proof, Receipt
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.results import Result
@@ -16,8 +17,6 @@ def check_bill(receipt: Receipt, award: Award) -> None:
 
 
 def check_schema(purchase: Purchase, result: Result) -> None:
-    from askmesh.protocol.output_schema import OutputSchema  # few jobs have a schema
-
     schema = purchase.order.binding_schema(result)
     if schema is not None and (problem := OutputSchema(schema).problem(result.output)):
         raise Invalid(problem)
