@@ -32,9 +32,7 @@ class EventStream:
             self._unended.append(rest)
         events = []
         for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line[5:])
-            elif line:
+            if line:
                 self._read_field(line)
             elif event := self._end_event():
                 events.append(event)
