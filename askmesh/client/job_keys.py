@@ -30,6 +30,7 @@ _ALWAYS_HASHED: dict[type, str] = {
     Goal: "criteria max_attempts",
     Criterion: "description check",
 }
+_NEVER_HASHED = ("ages",)  # a fresh checkout of the same files is the same job
 
 
 def identities(key: str, task: Task, job: Job, conversation: str | None) -> list[bytes]:
@@ -68,5 +69,6 @@ def _hashed_fields(value: Wire) -> list[str]:
         name
         for name, field in sorted(kind.model_fields.items())
         if name not in always
+        and name not in _NEVER_HASHED
         and getattr(value, name) != field.get_default(call_default_factory=True)
     ]

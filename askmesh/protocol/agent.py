@@ -268,7 +268,7 @@ class AgentTask(Task):
 
     def key_forms(self) -> list[Self]:
         """The first run has since become a part of the conversation."""
-        return [self.model_copy(update={"conversation": None, "ages": ()})]
+        return [self.model_copy(update={"conversation": None})]
 
     def as_child_of(self, parent: Task) -> Self:
         """A child agent is watched at least as closely as its parent, and gets no more tools.

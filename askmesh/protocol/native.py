@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple
 
 from annotated_types import Ge, Le, Lt, MaxLen, MinLen
 
@@ -85,9 +85,6 @@ class NativeTask(CommandSetup):
     @property
     def is_batch(self) -> bool:
         return self.items is not None
-
-    def key_forms(self) -> list[Self]:
-        return [self.model_copy(update={"ages": ()})]
 
 
 def fuel_for(cpu_s: float, gpu_s: float = 0) -> int:

@@ -70,10 +70,9 @@ class WasmTask(Task):
 
     def key_forms(self) -> list[Self]:
         """Keys of version 0.1.0 hash the variables in the order given."""
-        task = self.model_copy(update={"ages": ()})
-        if list(task.env) == sorted(task.env):
-            return [task]
-        return [task.model_copy(update={"env": dict(sorted(task.env.items()))}), task]
+        if list(self.env) == sorted(self.env):
+            return [self]
+        return [self.model_copy(update={"env": dict(sorted(self.env.items()))}), self]
 
     def seed_for(self, repeat: int) -> int:
         """Each repeat of an input draws its own random numbers, in a batch or alone."""

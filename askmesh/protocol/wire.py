@@ -23,7 +23,7 @@ Rate = Annotated[int, Ge(0), Le(10**18)]  # msat per 10^9 fuel
 Seconds = Annotated[float, Ge(0), Le(MAX_TIMEOUT_S)]
 UnixTime = Annotated[int, Ge(0), Lt(2**33)]  # its nanoseconds fit WASI's 64 bits
 Ages = Annotated[tuple[Annotated[int, Ge(0), Le(MAX_FILES)], ...], MaxLen(MAX_FILES)]
-"""Of a task's `files`: see `file_ages`. A key ignores them, so a fresh checkout is the same job."""
+"""Of a task's `files`: see `file_ages`."""
 Features = Annotated[tuple[Name, ...], MaxLen(256)]
 
 _DISPUTED = {code: f"\\u{code:04x}" for code in (0x7F, 0x2028, 0x2029)}
