@@ -94,7 +94,9 @@ class AgentFolder:
     def ages(self, paths: Iterable[str]) -> tuple[int, ...]:
         """As in `file_ages`. A child's `out/` is our `/out/`, and any other file counts as new."""
         times, now = self._changed_at, next(self._clock)
-        return ages_of({path: times.get(path, times.get(f"/{path}", now)) for path in paths})
+        return ages_of(
+            {path: times[path] if path in times else times.get(f"/{path}", now) for path in paths}
+        )
 
     def find(self, name: str) -> list[str]:
         """The file of this name, or else those under such a folder or that match the pattern."""

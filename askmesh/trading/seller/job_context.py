@@ -312,7 +312,7 @@ class RunningJob:
             self._streams["stderr"].mark_end()
 
     def audit(self, kind: str, detail: Mapping[str, JsonValue]) -> None:
-        """It is saved no later than the next `record`, which comes before any outside effect."""
+        """It is saved within a moment, and no later than the next `record`."""
         entry = AuditEntry(self._services.clock.now(), self.job.id, kind, detail)
         self._services.store.audit_unhurried(entry, self._sale.key)
 
