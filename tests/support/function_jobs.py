@@ -20,14 +20,18 @@ PYTHON = f"3.{sys.version_info.minor}"
 CLOUDPICKLE = f"cloudpickle=={cloudpickle.__version__}"
 
 
+def add_cloudpickle(index):
+    sources = Path(cloudpickle.__file__).parent.glob("*.py")
+    files = {f"cloudpickle/{path.name}": path.read_text() for path in sources}
+    index.add_wheel("cloudpickle", cloudpickle.__version__, files=files)
+
+
 @asynccontextmanager
 async def function_net(folder, nodes=1, **node):
     """A testnet whose package index has only this machine's cloudpickle."""
-    sources = Path(cloudpickle.__file__).parent.glob("*.py")
-    files = {f"cloudpickle/{path.name}": path.read_text() for path in sources}
     config = {"node": node, "native": {"environments_dir": str(folder / "environments")}}
     with package_index() as index, pytest.MonkeyPatch.context() as patch:
-        index.add_wheel("cloudpickle", cloudpickle.__version__, files=files)
+        add_cloudpickle(index)
         for name, value in index.variables(folder).items():
             if name != "PATH":
                 patch.setenv(name, value)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from askmesh import BlockingClient, UsageError
+from tests.support.function_jobs import add_cloudpickle
 from tests.support.native import write
 from tests.support.package_index import package_index
 
@@ -21,10 +22,13 @@ ROOT = Path(__file__).parents[3]
 class Mesh:
     def __init__(self, folder, index):
         self.laptop, self.server, self.index = folder / "laptop", folder / "server", index
+        (wheels := folder / "wheels").mkdir()
+        for wheel in ROOT.glob(".cache/wheels/polars*"):  # the others there vary by machine
+            shutil.copy(wheel, wheels)
         self._env = index.variables(folder) | {
             "PATH": os.environ["PATH"],
             "PYTHONPATH": str(ROOT),
-            "UV_FIND_LINKS": str(ROOT / ".cache/wheels"),
+            "UV_FIND_LINKS": str(wheels),
         }
 
     def start(self, *arguments, home=None, stderr=subprocess.PIPE):
@@ -129,6 +133,7 @@ def test_a_command_and_a_function_have_their_callers_time_zone(mesh, monkeypatch
     monkeypatch.setitem(mesh._env, "TZ", "JST-9")
     assert mesh.run("exec", "--", "date", "-d@0", "+%H")[0] == "09\n"
     assert mesh.run("exec", "--env", "TZ=UTC", "--", "date", "-d@0", "+%H")[0] == "00\n"
+    add_cloudpickle(mesh.index)
     call = f"""import askmesh, datetime
 with askmesh.Executor(home={str(mesh.laptop)!r}) as pool:
     print(pool.submit(datetime.datetime.fromtimestamp, 0).result().hour)"""
