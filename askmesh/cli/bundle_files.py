@@ -14,7 +14,7 @@ from askmesh.protocol.results import Result
 from askmesh.protocol.wasm import WasmTask
 
 _Entries = Iterator[tuple[str, bytes | memoryview]]
-_SETTINGS = {"runtime", "script_path", "args", "env", "seed", "memory_bytes", "time", "ages"}
+_SETTINGS = {"runtime", "script_path", "args", "env", "seed", "memory_bytes", "time", "file_times"}
 
 
 def require_empty(folder: Path) -> None:

@@ -19,7 +19,7 @@ from askmesh.client.tasks import (
     names_of,
     project_of,
     tools_of,
-    with_ages,
+    with_file_times,
 )
 from askmesh.client.terms import given
 from askmesh.client.uploads import Uploads
@@ -92,7 +92,7 @@ async def agent_draft(
     # Quotes inside a text are escaped, so only a key can look like this.
     uses = {FOLDER: needs_folder, PROVENANCE: b'"provenance":' in history}
     features = tuple(feature for feature in uses if uses[feature])
-    task = await with_ages(task, files, uploads, needs_newer=bool(features))
+    task = await with_file_times(task, files, uploads, needs_newer=bool(features))
     depth, schema = options.get("depth"), options.get("schema")
     draft = TaskDraft(task, "", depth, schema, name, features, toolset=toolset)
     return replace(draft, wants_vision=not task.plan and is_about_images(text, files))

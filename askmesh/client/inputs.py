@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import itertools
 import json
 import os
 import shutil
@@ -19,10 +18,10 @@ from pydantic import BaseModel
 from askmesh.client.live_databases import require_whole
 from askmesh.client.uploads import Uploads
 from askmesh.errors import Invalid, StorageError, UsageError
-from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_FILES, MIB
+from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_FILE_TIME_US, MAX_FILES, MIB
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import Image, JsonObject
-from askmesh.protocol.file_ages import ages_of
+from askmesh.protocol.file_times import listed_times
 from askmesh.protocol.output_schema import OutputSchema
 from askmesh.protocol.packs import check_path, entry_header
 from askmesh.text import decode_text
@@ -107,16 +106,17 @@ def read_content(content: Content) -> bytes:
         return content.read_bytes()
 
 
-def local_ages(files: Mapping[str, Content]) -> tuple[int, ...]:
+def local_times(files: Mapping[str, Content]) -> tuple[int, ...]:
     """Contents that are in no file count as just written, one after another."""
-    clock = itertools.count(time.time_ns())
+    written = enumerate(files.items(), time.time_ns() // 1000)
+    return listed_times({name: modified_us(file, now_us) for now_us, (name, file) in written})
+
+
+def modified_us(content: Content, unsaved_us: int) -> int:
+    if not isinstance(content, Path):
+        return unsaved_us
     with readable():
-        return ages_of(
-            {
-                name: file.stat().st_mtime_ns if isinstance(file, Path) else next(clock)
-                for name, file in files.items()
-            }
-        )
+        return min(max(0, content.stat().st_mtime_ns // 1000), MAX_FILE_TIME_US)
 
 
 def is_executable(file: Content) -> bool:

@@ -30,7 +30,7 @@ _ALWAYS_HASHED: dict[type, str] = {
     Goal: "criteria max_attempts",
     Criterion: "description check",
 }
-_NEVER_HASHED = ("ages",)  # a fresh checkout of the same files is the same job
+_NEVER_HASHED = ("file_times", "item_times")  # a fresh checkout of the same files is the same job
 
 
 def identities(key: str, task: Task, job: Job, conversation: str | None) -> list[bytes]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from askmesh.client.commands import invocation
-from askmesh.client.inputs import Command, Content, is_executable, local_ages, put_files, readable
+from askmesh.client.inputs import Command, Content, is_executable, local_times, put_files, readable
 from askmesh.client.tasks import (
     AgentOptions,
     CommandOptions,
@@ -38,7 +38,7 @@ async def native_draft(uploads: Uploads, command: Command, options: ExecOptions)
         argv=call.argv,
         architecture=call.architecture,
         files=await put_files(uploads, files) if files else None,
-        ages=local_ages(files),
+        file_times=local_times(files),
         **given(options, "network"),
     )
     return TaskDraft(task, shared=files)

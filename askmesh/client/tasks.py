@@ -17,7 +17,7 @@ from askmesh.client.inputs import (
     Document,
     Program,
     Schema,
-    local_ages,
+    local_times,
     put_files,
     put_input,
     read_image,
@@ -28,7 +28,7 @@ from askmesh.client.terms import Terms, given
 from askmesh.client.uploads import Uploads
 from askmesh.errors import UsageError
 from askmesh.protocol.chat import Image, LlmTask, ToolSpec, Turn
-from askmesh.protocol.features import FILE_AGES
+from askmesh.protocol.features import FILE_TIMES
 from askmesh.protocol.reports import OnFlag
 from askmesh.protocol.tasks import Task
 from askmesh.protocol.wasm import WasmTask
@@ -190,16 +190,16 @@ async def wasm_draft(uploads: Uploads, program: Program, options: RunOptions) ->
         **given(options, "memory_bytes"),
     )
     if folder:
-        task = await with_ages(task, folder.files, uploads)
+        task = await with_file_times(task, folder.files, uploads)
     return TaskDraft(task, read.name, drawn_seed=secrets.randbits(63) if seed is None else None)
 
 
-async def with_ages(
+async def with_file_times(
     task: AnyTask, files: Mapping[str, Content], uploads: Uploads, *, needs_newer: bool = False
 ) -> AnyTask:
-    task = task.model_copy(update={"ages": local_ages(files)})
+    task = task.model_copy(update={"file_times": local_times(files)})
     plain = task if needs_newer else task.for_older_nodes()
-    return task if plain is task or await uploads.all_nodes_have(FILE_AGES) else plain
+    return task if plain is task or await uploads.all_nodes_have(FILE_TIMES) else plain
 
 
 def project_of(options: FolderOptions) -> Path | None:

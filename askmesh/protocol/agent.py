@@ -16,7 +16,7 @@ from askmesh.protocol.definitions import MAX_SKILLS, SentProfile, SentSkill
 from askmesh.protocol.features import (
     BUYER_TOOLS,
     DEFINITION,
-    FILE_AGES,
+    FILE_TIMES,
     FOLDER,
     PACKAGES,
     PROVENANCE,
@@ -32,7 +32,7 @@ from askmesh.protocol.tool_patterns import (
     is_among,
     matches,
 )
-from askmesh.protocol.wire import Ages, Name, Reason, Text, Wire
+from askmesh.protocol.wire import FileTimes, Name, Reason, Text, Wire
 
 MAX_CALLS_PER_STEP = 128
 MAX_CRITERIA = 32
@@ -186,7 +186,7 @@ class AgentTask(Task):
     on_flag: OnFlag | None = None
     marks: Annotated[tuple[ContentMark, ...], MaxLen(MAX_MARKS)] = ()
     """In a child's task: what its parent read in free text, and the user did not say."""
-    ages: Ages = ()
+    file_times: FileTimes = ()
     commands: CommandSetup | None = None
     """Asks for `run_command`, which no pattern does."""
     packages: Body | None = None
@@ -237,7 +237,7 @@ class AgentTask(Task):
         model, commands = self.model if any_model else None, self.commands
         uses: dict[str, object] = {
             FOLDER: commands or actions & FOLDER_TOOLS,
-            FILE_AGES: self.ages,
+            FILE_TIMES: self.file_times,
             PACKAGES: self.packages,
             PROVENANCE: self.marks,
         }

@@ -52,22 +52,23 @@ class LegInput(NamedTuple):
     """How many equal inputs came before it."""
     alone: bool
     wants_vision: bool
+    modified_us: int
 
     def encode(self) -> bytes:
         """As an entry of a pack."""
         data = self.data.encode() if isinstance(self.data, Body) else self.data
         flags = f"{self.alone:d} {self.wants_vision:d} {isinstance(self.data, Body):d}"
-        return pack([(f"{self.repeat} {flags}", data)])
+        return pack([(f"{self.repeat} {self.modified_us} {flags}", data)])
 
     @classmethod
     def unpack(cls, packed: bytes) -> list[Self]:
         inputs = []
         for name, data in unpack(packed):
-            if not re.fullmatch(r"[0-9]{1,18}( [01]){3}", name):
+            if not re.fullmatch(r"[0-9]{1,18} [0-9]{1,16}( [01]){3}", name):
                 raise Invalid("an input of the batch has a broken header")
-            repeat, alone, wants_vision, is_body = map(int, name.split())
+            repeat, modified_us, alone, wants_vision, is_body = map(int, name.split())
             content = Body.decode(bytes(data)) if is_body else bytes(data)
-            inputs.append(cls(content, repeat, bool(alone), bool(wants_vision)))
+            inputs.append(cls(content, repeat, bool(alone), bool(wants_vision), modified_us))
         return inputs
 
 

@@ -9,7 +9,7 @@ FIRST_VERSION = "0.1.0"  # which names neither itself nor any feature
 BUYER_TOOLS = "buyer-tools"
 CHAT = "chat"
 DEFINITION = "definition"
-FILE_AGES = "file-ages"
+FILE_TIMES = "file-times"
 FOLDER = "folder"
 HISTORY = "history"
 ITEM_SEEDS = "item-seeds"
@@ -26,7 +26,7 @@ FEATURES = {
     BUYER_TOOLS: "tools that run on the buyer's machine",
     CHAT: "images and the newer fields of a model call",
     DEFINITION: "an agent's instructions, skills and profile from its buyer",
-    FILE_AGES: "the order of files' times",
+    FILE_TIMES: "the order of files' times",
     FOLDER: "a folder that an agent can change",
     HISTORY: "a long prompt in parts",
     ITEM_SEEDS: "a seed for each input of a batch",

@@ -6,7 +6,7 @@ from annotated_types import MaxLen
 
 from askmesh.limits import MAX_FILES, MAX_PATH_BYTES
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.wire import Count, Hex32, Wire
+from askmesh.protocol.wire import FileTimes, Hex32, Wire
 
 CHILDREN = "children/"
 """Where a child's files land, under the name of the call that hired it, unless told otherwise."""
@@ -29,8 +29,8 @@ class KeptFolder(Wire):
 
     given: bytes | Body = b""
     changes: bytes | Body = b""
-    ages: tuple[Count, ...] = ()
-    """As in `file_ages`, for the files that the two packs make together."""
+    file_times: FileTimes = ()
+    """Of the files that the two packs make together."""
 
 
 class WithFolder(Wire):

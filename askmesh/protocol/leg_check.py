@@ -63,11 +63,13 @@ async def _ran(task: Task, template: Task, given: _Given, read: Load) -> bool:
             task.input, given, template.batch_entry, read
         )
     if isinstance(task, NativeTask):
+        times: dict[int | None, int] = dict(enumerate(task.item_times))
+        is_dated = all(times.get(at) == one.modified_us for at, one in given.items())
+        if not (is_dated and _is_same(task, template, "items", "item_times")):
+            return False
         if len(given) == 1 and 0 in given and isinstance(given[0].data, Body):
-            return _is_same(task, template, "items") and _is(task.items, given[0].data)
-        return _is_same(task, template, "items") and await _holds(
-            task.items, given, lambda data, _: data, read
-        )
+            return _is(task.items, given[0].data)
+        return await _holds(task.items, given, lambda data, _: data, read)
     if alone is None:
         return False
     if isinstance(task, LlmTask) and isinstance(template, LlmTask):

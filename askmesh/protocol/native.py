@@ -14,7 +14,7 @@ from askmesh.protocol.environments import Environment
 from askmesh.protocol.packs import pack, unpack
 from askmesh.protocol.tasks import Needs, Task
 from askmesh.protocol.wasm import Argument, Variable
-from askmesh.protocol.wire import Ages, Count, Name, Wire
+from askmesh.protocol.wire import Count, FileTimes, Name, Wire
 
 CPU_FUEL_PER_S = 10**9
 GPU_FUEL_PER_S = 2 * 10**9  # for each GPU that a job reserves, used or not
@@ -60,7 +60,7 @@ class NativeTask(CommandSetup):
     input: Body | None = None
     files: Body | None = None
     """A pack of files, which are the job's folder."""
-    ages: Ages = ()
+    file_times: FileTimes = ()
     architecture: Name | None = None
     """Set when the program is a compiled file that travels with the job."""
     network: bool = False
@@ -69,6 +69,8 @@ class NativeTask(CommandSetup):
 
     Its result has the form of a WASM batch's.
     """
+    item_times: FileTimes = ()
+    """For each of the `items`, when its own files were last changed."""
 
     @property
     def needs(self) -> Needs:

@@ -6,7 +6,7 @@ from pydantic import JsonValue
 
 from askmesh.limits import DEFAULT_TIMEOUT_S
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.features import FILE_AGES
+from askmesh.protocol.features import FILE_TIMES
 from askmesh.protocol.wire import Wire
 from askmesh.structs import Struct
 
@@ -133,8 +133,9 @@ class Task(Wire):
         return [self]
 
     def for_older_nodes(self) -> Self:
-        """Without its files' ages, if they alone would keep it from such a node."""
-        return self.model_copy(update={"ages": ()}) if self.needs.features == (FILE_AGES,) else self
+        """Without its files' times, if they alone would keep it from such a node."""
+        only_times = self.needs.features == (FILE_TIMES,)
+        return self.model_copy(update={"file_times": ()}) if only_times else self
 
     def as_child_of(self, parent: "Task") -> Self:
         return self

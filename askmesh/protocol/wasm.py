@@ -7,11 +7,11 @@ from pydantic import Field
 
 from askmesh.limits import DEFAULT_MEMORY_BYTES, MAX_MEMORY_BYTES, MAX_PATH_BYTES
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.features import FILE_AGES, PACKAGES, TIME
+from askmesh.protocol.features import FILE_TIMES, PACKAGES, TIME
 from askmesh.protocol.packs import pack
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.tasks import Needs, Task
-from askmesh.protocol.wire import Ages, Count, Fuel, Name, UnixTime, Wire, sha256
+from askmesh.protocol.wire import Count, FileTimes, Fuel, Name, UnixTime, Wire, sha256
 
 MAX_ITEM_STDERR_BYTES = 4096
 
@@ -46,12 +46,12 @@ class WasmTask(Task):
     """Where the script lies in the job's folder. Without one, it is /main.py."""
     packages: Body | None = None
     """A pack of files, which are the `site-packages` of the script's Python."""
-    ages: Ages = ()
+    file_times: FileTimes = ()
 
     @property
     def needs(self) -> Needs:
         uses = {TIME: self.time is not None, PACKAGES: self.packages or self.script_path}
-        uses[FILE_AGES] = bool(self.ages)
+        uses[FILE_TIMES] = bool(self.file_times)
         features = tuple(feature for feature in uses if uses[feature])
         return Needs(runtime=self.runtime, memory_bytes=self.memory_bytes, features=features)
 

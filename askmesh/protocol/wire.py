@@ -7,7 +7,14 @@ from annotated_types import Ge, Le, Lt, MaxLen, MinLen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from askmesh.errors import Invalid, Unsupported
-from askmesh.limits import MAX_FILES, MAX_FUEL, MAX_MSAT, MAX_TEXT_CHARS, MAX_TIMEOUT_S
+from askmesh.limits import (
+    MAX_FILE_TIME_US,
+    MAX_FILES,
+    MAX_FUEL,
+    MAX_MSAT,
+    MAX_TEXT_CHARS,
+    MAX_TIMEOUT_S,
+)
 
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 JobId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -22,8 +29,8 @@ Count = Annotated[int, Ge(0), Lt(2**63)]
 Rate = Annotated[int, Ge(0), Le(10**18)]  # msat per 10^9 fuel
 Seconds = Annotated[float, Ge(0), Le(MAX_TIMEOUT_S)]
 UnixTime = Annotated[int, Ge(0), Lt(2**33)]  # its nanoseconds fit WASI's 64 bits
-Ages = Annotated[tuple[Annotated[int, Ge(0), Le(MAX_FILES)], ...], MaxLen(MAX_FILES)]
-"""Of a task's `files`: see `file_ages`."""
+FileTimes = Annotated[tuple[Annotated[int, Ge(0), Le(MAX_FILE_TIME_US)], ...], MaxLen(MAX_FILES)]
+"""Of a task's `files`: see the module `file_times`."""
 Features = Annotated[tuple[Name, ...], MaxLen(256)]
 
 _DISPUTED = {code: f"\\u{code:04x}" for code in (0x7F, 0x2028, 0x2029)}

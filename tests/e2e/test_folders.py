@@ -105,15 +105,15 @@ async def test_a_conversation_replaces_its_own_files_unless_they_were_changed(me
     assert await turn("three") == (1, "mine")
 
 
-async def test_a_sandboxed_program_sees_which_of_its_files_is_the_newer(mesh_client, tmp_path):
+async def test_a_sandboxed_program_sees_when_its_files_were_changed(mesh_client, tmp_path):
     stats = wasi("path_filestat_get", 3, 0, 100, 1, 200) + show(248, 8)
     stats += wasi("path_filestat_get", 3, 0, 101, 1, 200) + show(248, 8)
     source = program(stats, extra='(data (i32.const 100) "ab")').encode()
-    project, gaps_s = tree(tmp_path / "p", {"a": "1", "b": "2"}), []
+    project, seen = tree(tmp_path / "p", {"a": "1", "b": "2"}), []
     for older in "ab":
-        (project / "a").touch(), (project / "b").touch()
-        os.utime(project / older, (0, 0))
-        a_ns, b_ns = struct.unpack("<2Q", (await mesh_client.run(source, project=project)).output)
-        gaps_s.append((b_ns - a_ns) / 10**9)
+        for name in "ab":
+            os.utime(project / name, (0, 7 if name == older else 1_700_000_000))
+        times_ns = struct.unpack("<2Q", (await mesh_client.run(source, project=project)).output)
+        seen += [one / 10**9 for one in times_ns]
         keyed = await mesh_client.submit_run(source, project=project, key="times")
-    assert (gaps_s, keyed.reused) == ([1, -1], True)
+    assert (seen, keyed.reused) == ([7, 1_700_000_000, 1_700_000_000, 7], True)

@@ -46,6 +46,8 @@ class BatchInput:
     wants_vision: bool = False
     repeat: int = 0
     """How many equal inputs came before it."""
+    modified_us: int = 0
+    """When its file was last changed, for a command that reads it by name."""
     key: bytes | None = None
     earlier: str | None = None
     """Another run's job that has this input under the same key, and is yet to be read."""
@@ -63,7 +65,9 @@ class BatchInput:
 
     def encode(self) -> bytes:
         """As an entry of a pack, from which another process can run it."""
-        return LegInput(self.data, self.repeat, self.alone, self.wants_vision).encode()
+        return LegInput(
+            self.data, self.repeat, self.alone, self.wants_vision, self.modified_us
+        ).encode()
 
     @property
     def sha256(self) -> str:
@@ -72,7 +76,7 @@ class BatchInput:
 
 def decode_inputs(packed: bytes) -> list[BatchInput]:
     return [
-        BatchInput(index, one.data, one.alone, one.wants_vision, one.repeat)
+        BatchInput(index, one.data, one.alone, one.wants_vision, one.repeat, one.modified_us)
         for index, one in enumerate(LegInput.unpack(packed))
     ]
 
@@ -232,7 +236,7 @@ class AgentBatcher(Batcher):
         name = content.name if isinstance(content, Path) else "input.txt"
         if not is_same(self._template.shared.get(name, content), content):
             raise NameTaken(name)
-        folder = {name: content, **self._restored, **self._template.shared}  # see `ages_by_path`
+        folder = {name: content, **self._restored, **self._template.shared}  # see `times_by_path`
         folder[name] = content
         with callers_fault():
             files = await put_files(self._uploads, folder)

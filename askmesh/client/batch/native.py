@@ -7,11 +7,12 @@ from pathlib import Path
 from askmesh.client.batch.batching import BATCH_FUEL, Batcher, BatchInput, NameTaken
 from askmesh.client.batch.placeholders import fill, input_path, names_input, refuse_unsupported
 from askmesh.client.folders import is_same
-from askmesh.client.inputs import Content, check_name, put_input, read_content
+from askmesh.client.inputs import Content, check_name, modified_us, put_input, read_content
 from askmesh.client.tasks import TaskDraft
 from askmesh.client.terms import callers_fault
 from askmesh.client.uploads import Uploads
 from askmesh.errors import Unavailable, UsageError
+from askmesh.limits import MAX_FILE_TIME_US
 from askmesh.market.buyer.orders import Order
 from askmesh.ports import Blobs
 from askmesh.protocol.bodies import Body
@@ -46,7 +47,7 @@ class NativeBatcher(Batcher):
         """It only resolves the packages. Its key then gives a rerun the same versions."""
         if not (self._environment and self._environment.requirements):
             return None
-        no_folder = {"files": None, "executable": (), "ages": ()}
+        no_folder = {"files": None, "executable": (), "file_times": ()}
         task = self._task.model_copy(update={"argv": ("python", "-c", ""), "env": {}, **no_folder})
         return TaskDraft(task, f"packages for {self.order.label[:80]}")
 
@@ -72,12 +73,14 @@ class NativeBatcher(Batcher):
 
     async def entry(self, index: int, content: Content) -> BatchInput:
         with callers_fault():
+            at_us = modified_us(content, MAX_FILE_TIME_US) if self._names_input else 0
             if self._is_small(content):
                 # A batch that stops runs its last item again, which must not repeat an effect.
                 command = self._command(index, content)
-                return BatchInput(index, command, alone=self._task.has_effects)
+                return BatchInput(index, command, alone=self._task.has_effects, modified_us=at_us)
             command = await asyncio.to_thread(self._command, index, content)
-        return BatchInput(index, await put_input(self._uploads, command), alone=True)
+        body = await put_input(self._uploads, command)
+        return BatchInput(index, body, alone=True, modified_us=at_us)
 
     def _command(self, index: int, content: Content) -> bytes:
         data = read_content(content)
@@ -95,4 +98,5 @@ class NativeBatcher(Batcher):
         if not isinstance(items, Body):
             commands = b"".join(entry.data for entry in batch if isinstance(entry.data, bytes))
             items = await put_input(self._uploads, commands)
-        return {"items": items, "environment": self._environment}
+        times = tuple(entry.modified_us for entry in batch)
+        return {"items": items, "item_times": times, "environment": self._environment}

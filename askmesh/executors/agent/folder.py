@@ -5,8 +5,8 @@ body that the journal names, so a step takes time only for what it changes.
 """
 
 import asyncio
-import itertools
 import posixpath
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -31,7 +31,7 @@ from askmesh.executors.result_files import result_files
 from askmesh.limits import KIB, MAX_FILES, MAX_OUTPUT_BYTES, MIB
 from askmesh.ports import Blobs, Data
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.file_ages import ages_of
+from askmesh.protocol.file_times import listed_times
 from askmesh.protocol.folders import FolderChanges
 from askmesh.protocol.packs import check_path, entry_header, pack
 from askmesh.protocol.tool_patterns import matches
@@ -74,8 +74,8 @@ class AgentFolder:
         self.given_body, self._given = given_body, given
         self.files = dict(given)
         self.executable = set(executable)
-        self._clock = itertools.count(1)  # it ticks at each change, so that `make` sees their order
-        self._changed_at = dict[str, int]()
+        self._clock_us = 0
+        self._modified_us: dict[str, int] = {}
         self._modes: dict[str, bool] = {}
         self._changed: dict[str, Body | None] = {}  # with the large pack that holds each
         self._large: list[Body] = []
@@ -87,16 +87,21 @@ class AgentFolder:
     def is_as_given(self) -> bool:
         return not self._changed and not self._deleted
 
-    def set_ages(self, ages: Mapping[str, int]) -> None:
+    def set_times(self, times: Mapping[str, int]) -> None:
         """Of the files that the job starts with."""
-        self._changed_at = {path: -age for path, age in ages.items()}
+        self._modified_us = dict(times)
 
-    def ages(self, paths: Iterable[str]) -> tuple[int, ...]:
-        """As in `file_ages`. A child's `out/` is our `/out/`, and any other file counts as new."""
-        times, now = self._changed_at, next(self._clock)
-        return ages_of(
+    def times(self, paths: Iterable[str]) -> tuple[int, ...]:
+        """As a task lists them. A child's `out/` is our `/out/`, and any other file is new."""
+        times, now = self._modified_us, self._tick()
+        return listed_times(
             {path: times[path] if path in times else times.get(f"/{path}", now) for path in paths}
         )
+
+    def _tick(self) -> int:
+        """No two changes share a time, so that `make` sees their order."""
+        self._clock_us = max(self._clock_us + 1, time.time_ns() // 1000)
+        return self._clock_us
 
     def find(self, name: str) -> list[str]:
         """The file of this name, or else those under such a folder or that match the pattern."""
@@ -198,7 +203,7 @@ class AgentFolder:
     def _add(self, mark: str, path: str, content: memoryview) -> None:
         self._folders.update(parents(path))
         self.files[path] = content
-        self._changed_at[path] = next(self._clock)
+        self._modified_us[path] = self._tick()
         self._changed_bytes += _size(path, content)
         self._deleted.discard(path)
         if mark != WRITTEN:

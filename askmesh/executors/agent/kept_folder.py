@@ -1,16 +1,16 @@
 """Opens a job's folder, on top of its conversation's, and keeps it for the next job."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 
 from askmesh.executors.agent.folder import LARGE_BYTES, AgentFolder, parents
 from askmesh.executors.folder_changes import DELETED, apply_changes, entries_of, read_changes
 from askmesh.executors.mapped_files import view_of
-from askmesh.limits import MAX_FILES
 from askmesh.ports import Blobs
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.file_ages import ages_by_path
+from askmesh.protocol.file_times import not_after, not_before, times_by_path
 from askmesh.protocol.folders import KeptFolder
 from askmesh.protocol.packs import pack, unpack_files
 
@@ -21,7 +21,8 @@ async def open_folder(task: AgentTask, kept: KeptFolder | None, blobs: Blobs) ->
     body = task.files
     given = await asyncio.to_thread(unpack_files, view_of(await blobs.get(body))) if body else {}
     executable = task.commands.executable if task.commands else ()
-    ages = ages_by_path(given, task.ages)
+    now_us = time.time_ns() // 1000
+    times = not_after(times_by_path(given, task.file_times), now_us)
     if kept is None:
         folder = AgentFolder(blobs, body, given, executable)
     else:
@@ -34,8 +35,9 @@ async def open_folder(task: AgentTask, kept: KeptFolder | None, blobs: Blobs) ->
         folder = AgentFolder(blobs, body, merged, executable)
         if changes:
             await folder.change(changes)
-        ages = await asyncio.to_thread(_ages, old, old_changes, kept, altered, ages)
-    folder.set_ages(ages)
+        newer = {path: times[path] for path in altered}
+        times = await asyncio.to_thread(_times, old, old_changes, kept, newer, now_us)
+    folder.set_times(times)
     return folder
 
 
@@ -47,7 +49,7 @@ async def keep_folder(folder: AgentFolder, blobs: Blobs) -> KeptFolder | None:
     return KeptFolder(
         given=await blobs.read(given) if given and given.size < LARGE_BYTES else given or b"",
         changes=changes if len(changes) < LARGE_BYTES else await blobs.put(changes),
-        ages=folder.ages(folder.files),
+        file_times=folder.times(folder.files),
     )
 
 
@@ -73,18 +75,14 @@ def _carry_over(
     return {**merged, **new}, pack(entries_of(one for one in carried if one[1] not in gone))
 
 
-def _ages(
-    given: Files, changes: memoryview, kept: KeptFolder, altered: set[str], ages: dict[str, int]
+def _times(
+    given: Files, changes: memoryview, kept: KeptFolder, altered: dict[str, int], now_us: int
 ) -> dict[str, int]:
-    """What the buyer has altered is newer than all that was kept. Its own `ages` settle ties."""
+    """What the buyer has altered is newer than all that was kept, whatever its clock says."""
     old = dict(given)
     apply_changes(old, [changes])
-    earlier = {
-        path: (age + 1) * (MAX_FILES + 1) + ages.get(path, 0)
-        for path, age in ages_by_path(old, kept.ages).items()
-        if path not in altered
-    }
-    return ages | earlier
+    times = times_by_path(old, kept.file_times)
+    return not_after(times | not_before(altered, max(times.values(), default=0) + 1), now_us)
 
 
 def _altered(old: Files, new: Files) -> set[str]:

@@ -55,7 +55,7 @@ class NativeExecutor(NodeExecutor):
             timeout_s = context.job.timeout_s + MAX_SETUP_S  # the job's own clock ends it first
             limits = stack.enter_context(host.reserve(task))
             limits = replace(limits, timeout_s=timeout_s, network=task.network)
-            job = NativeJob(commands, limits, files, task.executable, task.env, ages=task.ages)
+            job = NativeJob(commands, limits, files, task.executable, task.env, task.file_times)
             if task.environment:
                 building = host.environment(task.environment, context)
                 built = await stack.enter_async_context(building)
@@ -105,7 +105,8 @@ async def _commands(task: NativeTask, blobs: Blobs) -> list[Command]:
     items = await asyncio.to_thread(unpack_commands, await blobs.read(task.items))
     if not items:
         raise Invalid("the batch has no command")
-    return [Command(item.argv, item.stdin, item.files) for item in items]
+    times = dict(enumerate(task.item_times))
+    return [Command(*item, times.get(index, 0)) for index, item in enumerate(items)]
 
 
 async def _fetch(body: Body | None, blobs: Blobs) -> Data:

@@ -17,6 +17,7 @@ class Command:
     argv: Sequence[str]
     stdin: Source = b""
     files: Source = b""  # a pack, laid over the job's files
+    modified_us: int = 0  # of those files
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,7 @@ class NativeJob:
     files: Source = b""  # a pack
     executable: Collection[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    file_times: Sequence[int] = ()  # as a task lists them, for the folder once it has the changes
     mounts: Sequence[Path] = ()  # absolute, shown read-only; under root, readable by all
     changes: Sequence[Source] | None = None
     """Made to `files` first. What comes back is then the command's own changes, in that form."""
-    ages: Sequence[int] = ()
-    """As in `file_ages`, for the folder once it has the changes."""

@@ -69,13 +69,13 @@ class JobSandbox:
         limits = job.limits
         instructions = Instructions(
             items=[
-                (list(command.argv), self._span(command.stdin), self._span(command.files))
-                for command in job.commands
+                (list(one.argv), self._span(one.stdin), self._span(one.files), one.modified_us)
+                for one in job.commands
             ],
             files=self._span(job.files),
             changes=None if job.changes is None else [self._span(one) for one in job.changes],
             executable=frozenset(job.executable),
-            ages=tuple(job.ages),
+            file_times=tuple(job.file_times),
             env=job_environment(job, streamed=stream),
             mounts=[str(path) for path in view.read_only],
             user=job_user(),

@@ -37,7 +37,7 @@ class RunRequest(NamedTuple):
     changes: tuple[Source, ...] | None = None
     script_path: str | None = None
     packages: Source = b""
-    ages: tuple[int, ...] = ()
+    file_times: tuple[int, ...] = ()
 
 
 class RunReport(NamedTuple):

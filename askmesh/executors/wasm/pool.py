@@ -161,7 +161,7 @@ class WasmPool:
             streams=listener is not None and not task.is_batch,
             script_path=task.script_path,
             packages=await _source(blobs, task.packages),
-            ages=task.ages,
+            file_times=task.file_times,
         )
 
     async def _ask(

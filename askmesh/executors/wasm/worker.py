@@ -28,7 +28,7 @@ from askmesh.executors.wasm.runner import Program, ProgramRunner, RunEnding
 from askmesh.executors.wasm.runtimes import Runtime
 from askmesh.executors.wasm.wasi.filesystem import JOB_FOLDER, Tree, tree_of
 from askmesh.executors.wasm.wasi.guest import Setup
-from askmesh.protocol.file_ages import ages_by_path
+from askmesh.protocol.file_times import not_after, times_by_path
 from askmesh.protocol.packs import check_path, pack_parts, unpack_files
 
 MAX_LOADED_PROGRAMS = 16
@@ -146,7 +146,7 @@ class Worker:
     def _setup(self, request: RunRequest, opened: ExitStack) -> Setup:
         files = unpack_files(view_of(request.files))
         apply_changes(files, map(view_of, request.changes or ()))
-        ages = ages_by_path(files, request.ages)
+        times_us = not_after(times_by_path(files, request.file_times), request.start_ns // 1000)
         if request.script_path:  # it is there even if its name is hidden or ignored
             check_path(request.script_path)
             files[request.script_path] = view_of(request.script)
@@ -183,10 +183,7 @@ class Worker:
             memory_bytes=request.memory_bytes,
             start_ns=request.start_ns,
             files=files,
-            modified_ns={
-                id(files[path]): max(0, request.start_ns - age * 10**9)
-                for path, age in ages.items()
-            },
+            modified_ns={id(files[path]): max(0, at) * 1000 for path, at in times_us.items()},
             on_write=self._live.write if request.streams else None,
             image_fd=image_fd,
             reports_changes=request.changes is not None,

@@ -12,7 +12,7 @@ from askmesh.market.seller import child_limits
 from askmesh.market.seller.fuel_meter import FuelMeter
 from askmesh.market.seller.machine import Sale
 from askmesh.ports import Blobs, Child
-from askmesh.protocol.features import FILE_AGES, RUN_STATE
+from askmesh.protocol.features import FILE_TIMES, RUN_STATE
 from askmesh.protocol.progress import Branch, RunEvent, branch_of
 from askmesh.protocol.reports import Failure
 from askmesh.protocol.results import Result
@@ -57,7 +57,7 @@ class Children:
         ids = [keys.derive("child", f"{self.sale.key}:{call.key}")[:16].hex() for call in calls]
         asked = dict(zip(ids, calls, strict=True))
         tasks = {job_id: asked[job_id].task.as_child_of(parent) for job_id in self._new(asked)}
-        if not self.buyer_driver.directory.all_have(FILE_AGES, services.clock.stamp()):
+        if not self.buyer_driver.directory.all_have(FILE_TIMES, services.clock.stamp()):
             tasks = {job_id: task.for_older_nodes() for job_id, task in tasks.items()}
         bodies = {job_id: await self.blobs.put(task.encode()) for job_id, task in tasks.items()}
         # Nothing is awaited from here until every child's budget is reserved.

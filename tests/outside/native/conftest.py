@@ -23,7 +23,7 @@ def job():
     def build(*scripts, files=b"", executable=(), env=(), mounts=(), **limits):
         commands = [Command(["sh", "-c", s]) if isinstance(s, str) else s for s in scripts]
         limits = Limits(**{"cores": [max(os.sched_getaffinity(0))], "timeout_s": 150, **limits})
-        return NativeJob(commands, limits, files, executable, dict(env), mounts)
+        return NativeJob(commands, limits, files, executable, dict(env), mounts=mounts)
 
     return build
 

@@ -115,18 +115,29 @@ def test_a_job_is_followed_live_left_and_collected(mesh):
     assert listing("out") == ["end"]
 
 
-def test_files_keep_the_order_of_their_times_which_a_key_ignores(mesh):
+def test_files_and_inputs_keep_their_times_which_a_key_ignores(mesh):
     def date(*names):
         for day, name in enumerate(names):
-            os.utime(write(Path("p", name), name), (day * 86_400, day * 86_400))
+            os.utime(write(Path(name), name), (0, day * 86_400))
 
-    oldest_first = ("exec", "--project", "p", "--key", "k", "--", "ls", "-tr")
-    date("b", "c", "a")
-    assert mesh.run(*oldest_first)[0].split() == ["b", "c", "a"]
-    each = ("exec", "--each", write(Path("in"), "x"), "--project", "p", "--", "ls", "-tr", "{}")
-    assert mesh.run(*each, "a", "b")[0].split() == ["b", "a", "in"]
-    date("a", "b", "c")
-    assert "nothing more is paid" in mesh.run(*oldest_first)[1]
+    show = ("--project", "p", "--", "stat", "-c%Y", "a", "b")
+    date("p/b", "first", "p/a", "second")
+    assert mesh.run("exec", "--key", "k", *show)[0].split() == ["172800", "0"]
+    each = ("--each", "first", "second", *show, "{}")
+    times = ["172800", "0", "86400", "172800", "0", "259200"]
+    assert mesh.run("exec", "--key", "e", *each)[0].split() == times
+    assert mesh.run("get", mesh.run("exec", "--detach", *each)[0].strip())[0].split() == times
+    date("second", "first", "p/a", "p/b")
+    assert "nothing more is paid" in mesh.run("exec", "--key", "k", *show)[1]
+    assert mesh.run("exec", "--key", "e", *each)[0].split() == times
+
+
+def test_what_a_job_writes_is_newer_than_a_file_from_a_clock_that_runs_ahead(mesh):
+    os.utime(write(Path("p/ahead"), "1"), (0, 4 * 10**9))
+    os.utime(write(Path("p/old"), "1"), (0, 10**9))
+    script = "touch made; ls -tr; find . -type f -mtime +1"
+    said = mesh.run("exec", "--project", "p", "--", "sh", "-c", script)[0]
+    assert said.split() == ["old", "ahead", "made", "./old"]
 
 
 def test_a_command_and_a_function_have_their_callers_time_zone(mesh, monkeypatch):

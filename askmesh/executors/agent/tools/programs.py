@@ -142,7 +142,8 @@ def fuel_share(
 
 async def _run(sandbox: NodeSandbox, task: WasmTask, call: RunningCall) -> str:
     context, folder = call.state.context, call.state.files.folder
-    given = {"files": folder.given_body, "ages": folder.ages(folder.files), "seed": call.seed}
+    times = folder.times(folder.files)
+    given = {"files": folder.given_body, "file_times": times, "seed": call.seed}
     task = task.model_copy(update=given)
     task, changes = task.dated(context.made_at), await folder.for_program()
     with fuel_share(call, lambda fuel: -(-fuel // WASM_FUEL_PER_FUEL), MAX_RUN_FUEL) as share:

@@ -79,7 +79,7 @@ async def _run(
         limits = replace(stack.enter_context(host.reserve(setup)), timeout_s=asked.timeout_s)
         command = Command(asked.argv, asked.input.encode())
         job = NativeJob([command], limits, given, folder.executable, setup.env)
-        job = replace(job, changes=changes, ages=folder.ages(folder.files))
+        job = replace(job, changes=changes, file_times=folder.times(folder.files))
         if setup.environment:
             built = await stack.enter_async_context(host.environment(setup.environment, context))
             job = replace(job, env=built.variables_with(setup.env), mounts=built.mounts)

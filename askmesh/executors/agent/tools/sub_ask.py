@@ -26,7 +26,7 @@ from askmesh.ports import Child
 from askmesh.protocol.agent import AgentTask, Plan
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import JsonObject, LlmTask, Turn
-from askmesh.protocol.features import FILE_AGES
+from askmesh.protocol.features import FILE_TIMES
 from askmesh.protocol.folders import CHILDREN
 from askmesh.protocol.plan_references import as_text
 from askmesh.protocol.results import Result
@@ -116,7 +116,7 @@ async def _agent(asked: SubAsk, call: RunningCall) -> AgentTask:
         task=asked.task,
         context=await _input_text(asked, call),
         files=await _body_of(files, call),
-        ages=_ages(files, call),
+        file_times=_times(files, call),
         max_steps=asked.max_steps or max(call.state.task.max_steps, planned_steps),
         tools=tools,
         commands=commands,
@@ -128,8 +128,9 @@ async def _agent(asked: SubAsk, call: RunningCall) -> AgentTask:
     )
 
 
-def _ages(paths: Iterable[str], call: RunningCall) -> tuple[int, ...]:
-    return call.state.files.folder.ages(paths) if FILE_AGES in call.state.context.readable else ()
+def _times(paths: Iterable[str], call: RunningCall) -> tuple[int, ...]:
+    state = call.state
+    return state.files.folder.times(paths) if FILE_TIMES in state.context.readable else ()
 
 
 async def _llm(asked: SubAsk, call: RunningCall) -> LlmTask:
@@ -154,7 +155,7 @@ async def _wasm(asked: SubAsk, call: RunningCall) -> WasmTask:
         packages=call.state.task.packages if asked.code else None,
         input=await input_body(call, asked),
         files=await _body_of(files, call),
-        ages=_ages(files, call),
+        file_times=_times(files, call),
         args=asked.args,
         seed=call.seed,
     )

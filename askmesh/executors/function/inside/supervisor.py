@@ -116,7 +116,7 @@ def _lay_out_modules(instructions: Instructions) -> int:
     """Gives the room that they take."""
     fd, start, end = instructions.files
     files = unpack_files(map_file(fd)[start:end])
-    JobFolder(frozenset(), frozenset(instructions.mounts)).prepare(files)
+    JobFolder(instructions, files).prepare(0, {})
     return usage.given_disk_bytes(files)
 
 

@@ -23,10 +23,12 @@ from askmesh.executors.native.supervisor.messages import (
     OUT,
     SHARED_MEMORY,
     TMP,
+    Instructions,
 )
 from askmesh.executors.native.supervisor.trees import TreeEntry, empty, remove, walk
 from askmesh.executors.result_files import result_files
 from askmesh.limits import KIB
+from askmesh.protocol.file_times import SECOND_US, not_after, times_by_path
 
 _MAP_ABOVE_BYTES = 256 * KIB  # a mapping holds a descriptor, so small files are read instead
 _FOLDER_MODE = 0o755
@@ -45,19 +47,23 @@ class Returned(NamedTuple):
 class JobFolder:
     """Shared files stay in place from item to item, unless an item touches them."""
 
-    def __init__(self, executable: frozenset[str], mounts: frozenset[str]) -> None:
-        self._executable = executable
-        self._mounts = mounts
+    def __init__(self, instructions: Instructions, shared: Files) -> None:
+        self._executable = instructions.executable
+        self._mounts = frozenset(instructions.mounts)
+        self._shared = shared
         self._given: Files = {}
         self._stamps: dict[str, tuple[int, ...]] = {}
         self._unnamed: str | None = None
         self._links = LinkTargets()
+        times: dict[str | int, int] = dict(enumerate(item[-1] for item in instructions.items))
+        times.update(times_by_path(shared, instructions.file_times))
         # In the past, so that a write shows even within one tick of the file system's clock.
-        self._modified_s = int(time.time()) - 2
-        self.ages_s: dict[str, int] = {}
-        """How much older than the newest each given file is."""
+        self._times_us = not_after(times, time.time_ns() // 1000 - SECOND_US)
+        """Of each shared file by its path, and of each item's own files by its index."""
 
-    def prepare(self, files: Files) -> None:
+    def prepare(self, index: int, own: Files) -> None:
+        """For that item, whose `own` files are laid over the shared ones."""
+        files = self._shared | own
         for root in (OUT, TMP, HOME, SHARED_MEMORY):
             empty(root, self._mounts)
         for root in ON_DISK:
@@ -76,7 +82,7 @@ class JobFolder:
             parents.add(path.rpartition("/")[0])
         self._given, self._stamps = files, kept
         for path in files.keys() - kept.keys():
-            self._write(path, parents)
+            self._write(path, parents, self._times_us[path if path in self._shared else index])
 
     def results(self) -> Returned:
         self._unnamed, self._links = None, LinkTargets()
@@ -122,7 +128,7 @@ class JobFolder:
             return WRITTEN
         return EXECUTABLE if may_run else PLAIN
 
-    def _write(self, path: str, existing: set[str]) -> None:
+    def _write(self, path: str, existing: set[str], modified_us: int) -> None:
         parent = OUT if path.startswith("/") else ""
         for name in path.removeprefix(f"{OUT}/").split("/")[:-1]:
             parent = f"{parent}/{name}" if parent else name
@@ -132,8 +138,7 @@ class JobFolder:
         mode = 0o755 if path in self._executable else 0o644
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(self._given[path])
-        modified_s = self._modified_s - self.ages_s.get(path, -1)  # an item's own is newer yet
-        os.utime(path, (modified_s, modified_s))
+        os.utime(path, ns=(modified_us * 1000, modified_us * 1000))
         self._stamps[path] = _stamp(os.lstat(path))
 
     def _untouched(self, path: str, entry: TreeEntry) -> bool:

@@ -28,7 +28,6 @@ from askmesh.executors.native.supervisor.privileges import drop_privileges, rest
 from askmesh.executors.native.supervisor.process import CommandProcess, what_is_missing
 from askmesh.executors.native.supervisor.watchdog import Watch, Watchdog
 from askmesh.limits import MAX_FILES, MAX_OUTPUT_BYTES, MAX_STDERR_BYTES
-from askmesh.protocol.file_ages import ages_by_path
 from askmesh.protocol.packs import pack_parts, unpack_files
 
 
@@ -57,7 +56,6 @@ class JobSupervisor:
         self._instructions = instructions
         self._watchdog = watchdog
         self._deadline = time.monotonic() + instructions.timeout_s
-        self._folder = JobFolder(instructions.executable, frozenset(instructions.mounts))
         self._mapped = cache(map_file)
         self._stop = select.poll()
         self._stop.register(instructions.channel_fd, select.POLLIN)
@@ -73,22 +71,22 @@ class JobSupervisor:
         shared = unpack_files(self._input(self._instructions.files))
         changes = self._instructions.changes
         apply_changes(shared, map(self._input, changes or ()))
-        self._folder.ages_s = ages_by_path(shared, self._instructions.ages)
+        folder = JobFolder(self._instructions, shared)
         shared_bytes = usage.given_disk_bytes(shared)
-        for index, (argv, stdin, pack) in enumerate(self._instructions.items):
+        for index, (argv, stdin, pack, _) in enumerate(self._instructions.items):
             if index and (self._stop.poll(0) or time.monotonic() > self._deadline):
                 return
             own = unpack_files(self._input(pack))
             self._stderr = b""
             given_bytes = shared_bytes + usage.given_disk_bytes(own)
             try:
-                self._folder.prepare(shared | own)
+                folder.prepare(index, own)
                 process = CommandProcess(argv, self._instructions.env, self._input(stdin))
             except OSError as error:
                 self._report_unstarted(argv[0], error)
                 continue
             limit, cpu_s = self._follow(index, process, given_bytes)
-            returned = self._folder.results() if changes is None else self._folder.changes()
+            returned = folder.results() if changes is None else folder.changes()
             if returned.lost_links:
                 self._output(index, STDERR, lost_links_note(returned.lost_links))
             fits = self._store(returned.files) and limit != "output"

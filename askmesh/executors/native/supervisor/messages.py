@@ -23,11 +23,11 @@ def framed(*message: object) -> bytes:
 
 
 class Instructions(NamedTuple):
-    items: list[tuple[list[str], Span, Span]]  # argv, standard input and a pack of files
+    items: list[tuple[list[str], Span, Span, int]]  # the fields of a `Command`
     files: Span
     changes: list[Span] | None
     executable: frozenset[str]
-    ages: tuple[int, ...]
+    file_times: tuple[int, ...]
     env: dict[str, str]
     mounts: list[str]
     user: int
