@@ -30,7 +30,7 @@ class BatchFiles:
         own = input_path(file)
         places = {name: self._place(own, name, data) for name, data in result.files.items()}
         files = {places[name]: data for name, data in result.files.items()}
-        executable = {places[name] for name in result.executable}
+        modes = {places[name]: mode for name, mode in result.modes.items()}
         try:
             written = save_files(
                 files,
@@ -38,7 +38,7 @@ class BatchFiles:
                 force=self._flags.force,
                 job_id=result.id,
                 ours=self._unfinished,
-                executable=executable,
+                modes=modes,
             )
         except AskmeshError as error:
             say(f"{file}: {error.message}. {error.advice}")

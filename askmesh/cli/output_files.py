@@ -3,7 +3,7 @@
 import secrets
 import shutil
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -44,7 +44,7 @@ def save_files(
     force: bool,
     job_id: str | None,
     ours: Mapping[str, str] | None = None,
-    executable: Collection[str] = (),
+    modes: Mapping[str, int] = {},
 ) -> dict[str, str]:
     """All are checked, and then all are written beside their places, before any is replaced.
 
@@ -53,9 +53,10 @@ def save_files(
     advice = f"The result is kept: {get_command(job_id)} --out ANOTHER" if job_id else ""
     try:
         changes = _changes(files, folder, ours or {}, force=force, advice=advice)
-        replace_files(changes)
-        for name in executable:
-            _make_executable(folder / name)
+        placed = {(folder / name).resolve(): mode for name, mode in modes.items()}
+        replace_files(changes, placed)
+        for path in placed.keys() - changes.keys():
+            _follow_mode(path, placed[path])
     except OSError as error:
         raise AskmeshError(f"cannot write to {folder}: {error.strerror}", advice) from None
     return {path_hash(path): sha256(data) for path, data in changes.items()}
@@ -65,7 +66,7 @@ def path_hash(path: Path) -> str:
     return sha256(bytes(path.resolve()))
 
 
-def replace_files(changes: Mapping[Path, bytes]) -> None:
+def replace_files(changes: Mapping[Path, bytes], modes: Mapping[Path, int] = {}) -> None:
     with ExitStack() as stack:
         drafts = {path: path.with_name(f".askmesh-{secrets.token_hex(8)}") for path in changes}
         for path, draft in drafts.items():
@@ -74,16 +75,22 @@ def replace_files(changes: Mapping[Path, bytes]) -> None:
             draft.touch()
             if path.exists():
                 shutil.copymode(path, draft)
+            if path in modes:
+                _follow_mode(draft, modes[path])
             draft.write_bytes(changes[path])
         for path, draft in drafts.items():
             draft.replace(path)
 
 
-def _make_executable(path: Path) -> None:
-    """For those who may read it."""
-    mode = path.stat().st_mode
-    if not mode & stat.S_IXUSR:
-        path.chmod(mode & 0o777 | (mode & 0o444) >> 2)
+def _follow_mode(path: Path, mode_in_job: int) -> None:
+    """A job can make a file private, or executable for those who may read it. It opens none up."""
+    old = mode = path.stat().st_mode & 0o777
+    if not mode_in_job & 0o077:
+        mode &= 0o700
+    if mode_in_job & stat.S_IXUSR and not mode & stat.S_IXUSR:
+        mode |= (mode & 0o444) >> 2
+    if mode != old:
+        path.chmod(mode)
 
 
 def _changes(

@@ -99,7 +99,7 @@ async def deliver(
                 force=output_flags.force,
                 job_id=result.id,
                 ours=saved.hashes,
-                executable=result.executable,
+                modes=result.modes,
             )
         )
     elif result.files:

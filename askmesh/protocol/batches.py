@@ -70,7 +70,7 @@ def items_of(batch: Result) -> list[Result]:
                 stderr=item.stderr,
                 exit_code=item.exit_code,
                 files=own,
-                executable=frozenset(one for one in own if f"{index}/{one}" in batch.executable),
+                modes={one: mode for one in own if (mode := batch.modes.get(f"{index}/{one}"))},
                 profile=batch.profile,
                 warning=batch.warning,
                 pins=batch.pins,
@@ -131,7 +131,7 @@ def stopped_item(batch: Result) -> Result:
             return replace(item, status=batch.status, error=batch.error, fuel_used=batch.fuel_used)
     error = batch.error or _NO_RESULT
     status = batch.status if batch.error else "failed"
-    return replace(batch, status=status, error=error, output=b"", files={}, executable=frozenset())
+    return replace(batch, status=status, error=error, output=b"", files={}, modes={})
 
 
 def with_extra(result: Result, msat: int) -> Result:

@@ -71,8 +71,8 @@ class TreeChecker:
             _enforce(child, _child_rules(child, parsed))
         _enforce(parsed, _report_rules(parsed, report, children))
         files = unpack_files(await self._bytes(report.files)) if report.files else {}
-        modes = report.changes.executable if report.changes else {}
-        executable = {*report.executable, *filter(modes.get, modes)}
+        may_run = report.changes.executable if report.changes else {}
+        modes = dict.fromkeys(filter(may_run.get, may_run), 0o755) | report.modes
         return Result(
             id=job.id,
             executor=job.executor,
@@ -89,7 +89,7 @@ class TreeChecker:
             stderr=report.stderr,
             exit_code=report.exit_code,
             files={path: bytes(content) for path, content in files.items()},
-            executable=frozenset(files.keys() & executable),
+            modes={path: mode for path, mode in modes.items() if path in files},
             profile=receipt.profile,
             verdicts=report.verdicts,
             usage=report.usage,

@@ -8,7 +8,7 @@ import hmac
 import secrets
 from typing import Annotated, Literal
 
-from annotated_types import MaxLen
+from annotated_types import Ge, Le, MaxLen
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from pydantic_core import to_json
@@ -74,8 +74,8 @@ class Report(Wire):
     children: Annotated[tuple[Proof, ...], MaxLen(MAX_CHILDREN)] = ()
     pins: Pins = ()
     changes: FolderChanges | None = None
-    executable: Annotated[tuple[FilePath, ...], MaxLen(MAX_FILES)] = ()
-    """Among `files`."""
+    modes: Annotated[dict[FilePath, Annotated[int, Ge(0), Le(0o777)]], MaxLen(MAX_FILES)] = {}
+    """The permissions of those `files` that are executable, or private to their owner."""
 
 
 class Delivery(Struct):

@@ -36,8 +36,8 @@ class Result(Struct):
     stderr: bytes = b""
     exit_code: int | None = None
     files: dict[str, bytes] = field(default_factory=dict)
-    executable: frozenset[str] = frozenset()
-    """Those of `files` that a command left executable."""
+    modes: dict[str, int] = field(default_factory=dict)
+    """The permissions of those `files` that a command left executable, or private to its user."""
     profile: str = ""
     verdicts: tuple[Verdict, ...] = ()
     usage: Usage | None = None
@@ -88,7 +88,7 @@ class Result(Struct):
             # Version 0.1.0 refuses a bundle whose result has any field that it does not know.
             **({"warning": self.warning} if self.warning else {}),
             **({"pins": list(self.pins)} if self.pins else {}),
-            **({"executable": sorted(self.executable)} if self.executable else {}),
+            **({"modes": self.modes} if self.modes else {}),
             "output": output,
             "output_sha256": self.output_sha256,
             "fuel_used": self.fuel_used,

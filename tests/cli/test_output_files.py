@@ -40,7 +40,9 @@ def test_a_job_cannot_plant_a_hook_in_the_users_repository(tmp_path):
     hook = ".git/hooks/pre-commit"
     tree(tmp_path, {".git/HEAD": "mine"})
     with pytest.raises(AskmeshError, match="from where git runs code"):
-        save_files({"a": b"new", hook: b"new"}, tmp_path, force=True, job_id="", executable=[hook])
+        save_files(
+            {"a": b"new", hook: b"new"}, tmp_path, force=True, job_id="", modes={hook: 0o755}
+        )
     assert contents(tmp_path) == {"HEAD": b"mine"}
     for _ in range(2):
         save_files({"clone/.git/config": b"new"}, tmp_path, force=False, job_id="")

@@ -29,7 +29,7 @@ def require_command(endings: Sequence[CommandEnding]) -> None:
 def keep_single(job: NativeJob, ending: CommandEnding, outcome: Outcome) -> JobFailed | None:
     outcome.output, outcome.files = bytes(ending.stdout), bytes(ending.files) or None
     outcome.stderr, outcome.exit_code = ending.stderr, ending.exit_code
-    outcome.executable = ending.executable
+    outcome.modes = ending.modes
     return _error(job, ending)
 
 
@@ -42,7 +42,7 @@ def keep_batch(
     """
     entries: list[tuple[str, memoryview]] = []
     files: list[tuple[str, memoryview]] = []
-    executable: list[str] = []
+    modes: dict[str, int] = {}
     size, error = 0, None
     for index, ending in enumerate(endings):
         error = _error(job, ending)
@@ -65,10 +65,10 @@ def keep_batch(
             break
         entries.append((name, ending.stdout))
         files += fitting
-        programs = {f"{index}/{path}" for path in ending.executable}
-        executable += [path for path, _ in fitting if path in programs]
+        own = {f"{index}/{path}": mode for path, mode in ending.modes.items()}
+        modes |= {path: own[path] for path, _ in fitting if path in own}
     outcome.output, outcome.files = pack(entries), pack(files) or None
-    outcome.executable = tuple(executable)
+    outcome.modes = modes
     is_stopped = endings[0].limit == "stopped"
     return error if is_stopped or not entries else None
 

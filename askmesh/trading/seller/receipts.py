@@ -81,7 +81,7 @@ async def _report(blobs: Blobs, outcome: Outcome, children: tuple[Proof, ...]) -
         stderr=outcome.stderr[-MAX_STDERR_BYTES:],
         exit_code=outcome.exit_code,
         files=await blobs.put(outcome.files) if outcome.files else None,
-        executable=outcome.executable,
+        modes=outcome.modes,
         trace=tuple(outcome.trace),
         verdicts=tuple(outcome.verdicts),
         usage=outcome.usage,

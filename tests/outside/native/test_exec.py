@@ -132,6 +132,15 @@ def test_files_and_inputs_keep_their_times_which_a_key_ignores(mesh):
     assert mesh.run("exec", "--key", "e", *each)[0].split() == times
 
 
+@pytest.mark.parametrize("each", [(), ("--each", "given")])
+def test_a_file_that_a_job_keeps_private_comes_back_private(mesh, each):
+    write(Path("given"), "1"), write(Path("out/closed"), "old").chmod(0o600)
+    script = "echo > open; echo > closed; umask 077; echo > key; echo > /out/go; chmod +x /out/go"
+    mesh.run("exec", *each, "--out", "out", "--force", "--", "sh", "-c", script, "sh", "{}")
+    modes = {path.name: path.stat().st_mode & 0o777 for path in Path("out").iterdir()}
+    assert modes == {"open": 0o644, "closed": 0o600, "key": 0o600, "go": 0o700}
+
+
 def test_what_a_job_writes_is_newer_than_a_file_from_a_clock_that_runs_ahead(mesh):
     os.utime(write(Path("p/ahead"), "1"), (0, 4 * 10**9))
     os.utime(write(Path("p/old"), "1"), (0, 10**9))

@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from askmesh.executors.folder_changes import (
@@ -41,7 +41,7 @@ class Returned(NamedTuple):
     left_out: str | None
     """Why a file does not come back, which fails the job."""
     lost_links: list[str]
-    executable: tuple[str, ...] = ()
+    modes: Mapping[str, int] = {}
 
 
 class JobFolder:
@@ -87,23 +87,24 @@ class JobFolder:
     def results(self) -> Returned:
         self._unnamed, self._links = None, LinkTargets()
         given = dict(self._given)
-        programs: dict[int, memoryview] = {}  # by identity, since a file may get another name
+        special: dict[int, tuple[memoryview, int]] = {}  # by identity: a file may get another name
 
         def listing(root: str) -> Iterator[tuple[str, memoryview]]:
             for path, entry in self._files(root):
                 if root == FOLDER and self._untouched(path, entry):
                     continue
-                content = _read(entry)
-                if entry.status.st_mode & stat.S_IXUSR:
-                    programs[id(content)] = content
-                    if root == FOLDER and path not in self._executable:
-                        given.pop(path, None)  # `chmod +x` alone is a change
+                content, mode = _read(entry), entry.status.st_mode & 0o777 | stat.S_IRUSR
+                is_private, may_run = not mode & 0o077, mode & stat.S_IXUSR
+                if is_private or may_run:
+                    special[id(content)] = content, mode
+                    if root == FOLDER and (is_private or path not in self._executable):
+                        given.pop(path, None)  # such a `chmod` alone is a change
                 yield path, content
 
         files, error = result_files(listing(OUT), listing(FOLDER), given)
-        executable = tuple(path for path, content in files.items() if id(content) in programs)
+        modes = {path: special[id(one)][1] for path, one in files.items() if id(one) in special}
         left_out = error.message if error else self._unnamed
-        return Returned(files, left_out, self._links.lost, executable)
+        return Returned(files, left_out, self._links.lost, modes)
 
     def changes(self) -> Returned:
         """Like `results`, for a folder that outlasts the command: see `folder_changes`.

@@ -55,6 +55,6 @@ class CommandEnding(NamedTuple):
     cpu_s: float
     stderr: bytes  # its end
     left_out: str | None  # why a file did not come back
-    executable: tuple[str, ...]  # among `files`
+    modes: dict[str, int]  # as in a `Report`
     stdout: memoryview
     files: memoryview  # a pack
