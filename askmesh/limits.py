@@ -15,7 +15,7 @@ MAX_STDERR_BYTES = 64 * KIB
 MAX_TEXT_CHARS = 4 * MIB  # a task, a prompt, one message
 MAX_FILES = 100_000
 MAX_PATH_BYTES = 4096
-MAX_FILE_TIME_US = 2**52  # in the year 2112
+MAX_FILE_TIME_US = 2**33 * 10**6  # in the year 2242, and still exact as a JSON number
 MAX_BATCH_ITEMS = 10_000
 MAX_MEMORY_BYTES = 4096 * MIB
 

@@ -114,8 +114,7 @@ async def agent(
     """Give a task to an agent on the mesh."""
     if patch and batch.each:
         raise UsageError("--patch is for one job", "With --each, --out gives each job's files.")
-    project, named = folder_flags.project, folder_flags.file or ()
-    patch_file = PatchFile(patch, project, named, output_flags.force) if patch else None
+    patch_file = PatchFile(patch, output_flags.force) if patch else None
     options = term_flags.options() | folder_flags.options(output_flags.out) | agent_flags.options()
     options |= command_flags.options() | tool_flags.options()
     async with open_client() as client:

@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -75,16 +74,10 @@ async def get(
     output_flags: OutputFlags,
     tool_flags: ToolFlags,
     patch: PatchOption = None,
-    project: Annotated[
-        Path | None, typer.Option(help="With --patch: as the job was given it.", show_default=".")
-    ] = None,
-    file: Annotated[
-        list[Path] | None, typer.Option(help="With --patch: as the job was given it. Repeatable.")
-    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Wait for a job's ending, and print its result."""
-    patch_file = PatchFile(patch, project, file or (), output_flags.force) if patch else None
+    patch_file = PatchFile(patch, output_flags.force) if patch else None
     async with Client() as client:
         if batch := client.find_batch(job):
             from askmesh.cli.approval_prompt import announce

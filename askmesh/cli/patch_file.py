@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -28,8 +27,6 @@ PatchOption = Annotated[
 @dataclass(frozen=True, slots=True)
 class PatchFile:
     file: Path
-    project: Path | None = None
-    named: Sequence[Path] = ()
     force: bool = False
 
     def __post_init__(self) -> None:
@@ -37,23 +34,16 @@ class PatchFile:
             raise UsageError(f"--patch takes a file in a folder that exists, not {self.file}")
         self._check("It names the file that receives the diff. Give a new name, such as fix.diff")
 
-    @property
-    def options(self) -> list[str]:
-        """As `get` takes them."""
-        return self._options(str(self.file))
-
-    def _options(self, file: str) -> list[str]:
-        project = ["--project", str(self.project)] if self.project else []
-        named = [word for path in self.named for word in ("--file", str(path))]
-        return ["--patch", file, *project, *named]
-
     async def save(self, handle: Handle, *, is_completed: bool) -> None:
-        patch = await handle.patch(self.project, self.named)
+        patch = await handle.patch()
         if patch.left_out:
             names = first_names(patch.left_out, _SHOWN_NAMES)
             why = "a child's, a link, ignored, hidden or outside the repo"
             say(f"Not in the patch ({why}): {names}")
-        elsewhere = f"{get_command(handle.id)} {shlex.join(self._options('ANOTHER'))}"
+        if patch.dropped:
+            names = first_names(patch.dropped, _SHOWN_NAMES)
+            say(f"You have edited these, so earlier turns' changes to them are not in it: {names}")
+        elsewhere = f"{get_command(handle.id)} --patch ANOTHER"
         start = self._check(f"The result is kept: {elsewhere}")
         if start and not patch.changed:
             say(f"It changed no file, so {self.file} is left as it was, and is not this job's.")

@@ -48,7 +48,7 @@ async def finish_job(
             with _printing(handle.id):
                 show_json({"id": handle.id}) if term_flags.as_json else show(handle.id)
             words = ["--out", str(output_flags.out)] if output_flags.out else []
-            words += patch.options if patch else []
+            words += ["--patch", str(patch.file)] if patch else []
             words += ["--force"] if output_flags.force else []
             words += tool_words
             if handle.buyer_tools():

@@ -3,14 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic_core import to_json
 
+from askmesh.client.folders import Folder
 from askmesh.client.inputs import Document, put_files, read_document, read_schema
 from askmesh.client.native_tasks import command_setup
+from askmesh.client.origins import origin_of
 from askmesh.client.tasks import (
     AgentOptions,
     CommandOptions,
@@ -94,7 +97,11 @@ async def agent_draft(
     features = tuple(feature for feature in uses if uses[feature])
     task = await with_file_times(task, files, uploads, needs_newer=bool(features))
     depth, schema = options.get("depth"), options.get("schema")
-    draft = TaskDraft(task, "", depth, schema, name, features, toolset=toolset)
+    before = buyer_driver.purchases.conversations.origin(name) if name and earlier.folder else None
+    origin = None
+    with suppress(OSError):  # the current folder may be gone
+        origin = origin_of(project_of(options), folder or Folder(), before)
+    draft = TaskDraft(task, "", depth, schema, name, features, toolset=toolset, origin=origin)
     return replace(draft, wants_vision=not task.plan and is_about_images(text, files))
 
 

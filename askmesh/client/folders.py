@@ -21,6 +21,8 @@ class Folder(Struct, frozen=False):
     files: dict[str, Content] = field(default_factory=dict)
     note: str | None = None
     """Says what was left out."""
+    places: dict[str, Path] = field(default_factory=dict)
+    """Where the files and folders that were named lie, by their paths in the job."""
 
 
 Files = Iterable[Path | str] | Mapping[str, Content] | Folder
@@ -40,7 +42,9 @@ def job_folder(files: Files, project: Path | str | None = None, out: Path | None
     if isinstance(files, Mapping):
         named += files.items()
     else:
-        named += walk.named([files] if isinstance(files, str | Path) else files, project)
+        paths = [Path(one) for one in ([files] if isinstance(files, str | Path) else files)]
+        named += walk.named(paths, project)
+        folder.places = {path_in_job(one, project).as_posix(): one.resolve() for one in paths}
     for name, content in named:
         if not is_same(folder.files.setdefault(name, content), content):
             raise UsageError(f"two files would both be /in/{name}", "Give their folders instead.")

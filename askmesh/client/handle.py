@@ -2,10 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -165,18 +164,17 @@ class Handle:
         load = self._buyer_driver.purchases.loader(self.id, *ending.runs)
         return await make_bundle(ending.proof, checks, load, self._find, room_bytes)
 
-    async def patch(
-        self, project: Path | str | None = None, files: Iterable[Path | str] = ()
-    ) -> "Patch":
-        """What an agent changed in its folder, once it has ended. Give the paths that it got."""
+    async def patch(self) -> "Patch":
+        """What an agent changed in its folder, once it has ended."""
         from askmesh.client.patches import make_patch
 
         result, purchase = await self.result(), self._buyer_driver.find(self.id)
         if purchase is None or not purchase.order.job.task_type.keeps_folder:
             raise UsageError(f"job {self.id[:8]} is no agent's, so it has no patch", "Use --out.")
-        blobs, task = self._buyer_driver.services.blobs, purchase.order.job.task
-        folder = None if project is None else Path(project)
-        return await make_patch(blobs, task, result, folder, map(Path, files))
+        if (order := purchase.order).origin is None:
+            raise UsageError(f"job {self.id[:8]} has no folder on this machine", "Use --out.")
+        blobs = self._buyer_driver.services.blobs
+        return await make_patch(blobs, order.job.task, result, order.origin)
 
     @contextmanager
     def _follow(self) -> Iterator[Watcher]:

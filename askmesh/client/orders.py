@@ -103,6 +103,8 @@ async def make_order(trader: Trader, draft: TaskDraft, terms: Terms) -> Order:
     if draft.features:
         needs = replace(order.needs, features=order.needs.features + draft.features)
         order = replace(order, needs=needs)
+    if draft.origin:
+        order = replace(order, origin=draft.origin)
     return replace(order, conversation=draft.conversation) if draft.conversation else order
 
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from askmesh.client.folders import path_in_job
 from askmesh.client.git_diff import Version, file_diff
 from askmesh.client.gitignore import IgnoreRules
 from askmesh.client.inputs import is_executable, readable
@@ -14,7 +13,8 @@ from askmesh.errors import Invalid
 from askmesh.ports import Blobs
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.folders import CHILDREN, FolderChanges, WithFolder
+from askmesh.protocol.folder_changes import DELETED, OUT, CarriedOver, carry_over
+from askmesh.protocol.folders import CHILDREN, FolderChanges, KeptFolder, Origin, WithFolder
 from askmesh.protocol.packs import check_path, unpack_files
 from askmesh.protocol.results import Result
 from askmesh.protocol.wire import sha256
@@ -30,35 +30,35 @@ class Patch:
 
     Also a link that was deleted, or whose target is changed under another name.
     """
+    dropped: list[str] = field(default_factory=list)
+    """Files that an earlier turn changed, and of which the buyer has since sent another version."""
     top: Path = field(default_factory=Path.cwd)
     """The folder in which to apply it."""
 
 
-async def make_patch(
-    blobs: Blobs, task_body: Body, result: Result, project: Path | None, named: Iterable[Path]
-) -> Patch:
+async def make_patch(blobs: Blobs, task_body: Body, result: Result, origin: Origin) -> Patch:
     """It is against the files as they were sent, so it undoes no edit that was made here since."""
-    if result.changes is None:
+    if result.changes is None and result.status != "completed":
         return Patch()
+
+    async def read(held: bytes | Body | None) -> bytes:
+        return await blobs.read(held) if isinstance(held, Body) else held or b""
+
     task = AgentTask.decode(await blobs.read(task_body))
-    given: dict[str, memoryview] = {}
-    kept = task.conversation and WithFolder.decode(await blobs.read(task.conversation)).folder
-    if kept and (held := kept.given):
-        given = unpack_files(held if isinstance(held, bytes) else await blobs.read(held))
-    if task.files:
-        given |= unpack_files(await blobs.read(task.files))
-    places = _Places(project, named)
+    kept = task.conversation and WithFolder.decode(await read(task.conversation)).folder
+    kept = kept or KeptFolder()
+    old, sent = unpack_files(await read(kept.given)), unpack_files(await read(task.files))
+    start = await asyncio.to_thread(carry_over, old, await read(kept.changes), sent)
     with readable():
-        return await asyncio.to_thread(_patch, given, result.changes, result.files, places)
+        return await asyncio.to_thread(_patch, start, sent, result, _Places(origin))
 
 
 class _Places:
     """Where the files of a job's folder lie on this machine."""
 
-    def __init__(self, project: Path | None, named: Iterable[Path]) -> None:
-        self._project = root = (project or Path()).resolve()
-        self.top = next((one for one in (root, *root.parents) if (one / ".git").exists()), root)
-        self._named = {path_in_job(path, project): path.resolve() for path in named}
+    def __init__(self, origin: Origin) -> None:
+        self.top, self._project = Path(os.fsdecode(origin.top)), Path(os.fsdecode(origin.project))
+        self._named = {Path(name): Path(os.fsdecode(at)) for name, at in origin.named.items()}
         self._rules: dict[Path, IgnoreRules | None] = {self.top: IgnoreRules().within(self.top)}
 
     def path(self, name: str) -> Path:
@@ -91,32 +91,47 @@ class _Places:
         return self._rules[folder]
 
 
-def _patch(
-    given: Mapping[str, memoryview],
-    changes: FolderChanges,
-    returned: Mapping[str, bytes],
-    places: _Places,
-) -> Patch:
-    by_hash = {sha256(content): content for content in returned.values()}
-    patch, diffs = Patch(top=places.top), []
-    paths = {name: places.path(name) for name in (*changes.deleted, *changes.written)}
+def _applied(
+    start: CarriedOver, sent: Container[str], places: _Places
+) -> dict[str, memoryview | None]:
+    """The changes of earlier turns that this machine has too, though it did not send them again."""
+    applied: dict[str, memoryview | None] = {}
+    for mark, name, content in start.changes:
+        if name in sent or name.startswith(OUT):
+            continue
+        path = places.path(name)
+        if mark == DELETED and not path.is_file():
+            applied[name] = None
+        elif mark != DELETED and path.is_file() and path.read_bytes() == content:
+            applied[name] = content
+    return applied
+
+
+def _patch(start: CarriedOver, sent: Container[str], result: Result, places: _Places) -> Patch:
+    changes, applied = result.changes or FolderChanges(), _applied(start, sent, places)
+    given = {name: one for name, one in (start.given | applied).items() if one is not None}
+    gone = [name for name in applied if name not in changes.written and name not in start.given]
+    returned = (*result.files.values(), *(start.given.get(name, b"") for name in changes.written))
+    by_hash = {sha256(content): content for content in returned}
+    patch, diffs = Patch(top=places.top, dropped=start.dropped), []
+    paths = {name: places.path(name) for name in (*changes.deleted, *gone, *changes.written)}
     patched = set(paths.values())
     for name, path in paths.items():
         is_barred = name.startswith(f"{CHILDREN}call-") and name not in given
         if name in given and path.is_symlink():  # it was sent as a copy of its target
             path = path.resolve()
             is_barred = name not in changes.written or path in patched
-        if is_barred or not places.takes(path, was_sent=name in given):
+        if is_barred or not places.takes(path, was_sent=name in given or name in start.given):
             patch.left_out.append(name)
             continue
         patched.add(path)
         old = Version(bytes(given[name]), is_executable(path)) if name in given else None
         new = None
         if digest := changes.written.get(name):
-            is_same = old is not None and sha256(old.content) == digest
-            if (content := old.content if old and is_same else by_hash.get(digest)) is None:
+            if (content := by_hash.get(digest)) is None:
                 raise Invalid(f"the result lacks the changed file {name!r}")
-            new = Version(content, changes.executable.get(name, bool(old and old.is_executable)))
+            may_run = changes.executable.get(name, bool(old and old.is_executable))
+            new = Version(bytes(content), may_run)
         if diff := file_diff(path.relative_to(places.top).as_posix(), old, new):
             diffs.append(diff)
             patch.changed.append(name)

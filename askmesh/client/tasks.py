@@ -29,6 +29,7 @@ from askmesh.client.uploads import Uploads
 from askmesh.errors import UsageError
 from askmesh.protocol.chat import Image, LlmTask, ToolSpec, Turn
 from askmesh.protocol.features import FILE_TIMES
+from askmesh.protocol.folders import Origin
 from askmesh.protocol.reports import OnFlag
 from askmesh.protocol.tasks import Task
 from askmesh.protocol.wasm import WasmTask
@@ -148,6 +149,7 @@ class TaskDraft(Struct):
     """The tools that this process serves to it."""
     drawn_seed: int | None = None
     """For a program that was given none. It is kept apart, since a key must not count it."""
+    origin: Origin | None = None
 
     @property
     def seeded_task(self) -> Task:

@@ -33,6 +33,16 @@ class KeptFolder(Wire):
     """Of the files that the two packs make together."""
 
 
+class Origin(Wire):
+    """Where a folder's files lie on the buyer's machine. It is never sent. Paths are absolute."""
+
+    top: bytes
+    """Of the repository."""
+    project: bytes
+    named: dict[str, bytes] = {}
+    """The files and folders that were given from elsewhere, by their paths in the job."""
+
+
 class WithFolder(Wire):
     """The part of a conversation that its buyer reads too."""
 

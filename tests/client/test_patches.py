@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
+from askmesh.client.folders import job_folder
 from askmesh.client.git_diff import Version, file_diff
+from askmesh.client.origins import origin_of
 from askmesh.client.patches import make_patch
 from askmesh.errors import Invalid
 from askmesh.protocol.agent import AgentTask
@@ -61,7 +63,8 @@ async def patch_of(tmp_path, project, given, written, deleted=(), named=(), retu
     changes = FolderChanges(written=hashes, deleted=deleted)
     files = written if returned is None else returned
     result = Result("", "agent", "completed", files=files, changes=changes)
-    return await make_patch(blobs, blobs.body(task.encode()), result, project, named)
+    origin = origin_of(project, job_folder(named, project), None)
+    return await make_patch(blobs, blobs.body(task.encode()), result, origin)
 
 
 async def test_a_patch_fits_its_place_in_the_repository_and_skips_what_git_ignores(tmp_path):

@@ -26,6 +26,9 @@ class InlineUploads:
 
     put_unchanging = put
 
+    async def all_nodes_have(self, feature):
+        return True
+
 
 @pytest.fixture
 def index(tmp_path, monkeypatch):

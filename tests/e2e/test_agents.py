@@ -232,4 +232,4 @@ async def test_a_folder_goes_with_its_conversation_and_comes_back_when_cancelled
     await until(lambda: len(server.requests) == 4)
     result = await handle.cancel()
     assert (result.status, result.files) == ("cancelled", {"log": b"12|\n"})
-    assert (await handle.patch(tmp_path)).diff.endswith(b"-|\n+12|\n")
+    assert (await handle.patch()).diff.endswith(b"-|\n+12|\n")

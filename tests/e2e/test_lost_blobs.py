@@ -97,7 +97,7 @@ async def test_a_conversation_keeps_its_large_files_when_every_blob_is_lost(net,
         handle = await client.submit_agent("", **turn("2", "3"))
         assert (await handle.result()).files == {"large": f"3\n{rest}".encode()}
         old, new = (Blob.from_string(f"{line}\n{rest}".encode()).id for line in (1, 3))
-        assert b"index %b..%b" % (old, new) in (await handle.patch(project)).diff
+        assert b"index %b..%b" % (old, new) in (await handle.patch()).diff
         assert stored_packs(client) == 2
         client._trader.services.store.db.execute("UPDATE conversation_packs SET data = 'rot'")
     await lose_every_blob(net)

@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.support.cli import cli
 from tests.support.context import step
+from tests.support.files import tree
 
 EDIT = step("write_file", path="calc.py", text="mended\n")
 FAILURE = step("calc", expression="1/0")
@@ -40,3 +43,62 @@ async def test_a_patch_outlives_failed_reruns_and_its_hint_applies_it(agent, tmp
     git = await asyncio.create_subprocess_shell(said.partition("file(s): ")[2])
     assert await git.wait() == 0
     assert (tmp_path / "proj/calc.py").read_text() == "mended\n"
+
+
+def write(path, text):
+    return step("write_file", path=path, text=text)
+
+
+def git(*words):
+    subprocess.run(["git", *words], check=True)
+
+
+@pytest.fixture
+def turn(mesh, tmp_path, monkeypatch):
+    """One turn of a conversation, in a repository that has a file `n` at its top and in `sub`."""
+    monkeypatch.chdir(top := tree(tmp_path / "top", {"n": "1\n", "sub/n": "1\n", "sub/old": "o\n"}))
+    git("init", "-q")
+    plan, diff = tmp_path / "plan.json", tmp_path / "fix.diff"
+
+    async def run(steps, *flags, applies=True):
+        plan.write_text(json.dumps(steps))
+        options = ("--plan", plan, "--conversation", tmp_path.name, "--patch", diff, *flags)
+        ran = await cli(mesh.home, "agent", "Go", *options)
+        if applies:
+            git("apply", diff)
+        files = (path for path in top.rglob("*") if path.is_file() and ".git" not in path.parts)
+        return ran, {path.relative_to(top).as_posix(): path.read_text() for path in files}
+
+    return run
+
+
+@pytest.mark.parametrize(("given", "new"), [("--project=sub", "sub/z"), ("--file=sub/n", "z")])
+async def test_a_later_turns_patch_leads_to_the_files_that_an_earlier_one_gave(turn, given, new):
+    await turn([write("n", "2\n")], given, applies=False)
+    _, files = await turn([write("z", "z\n")])
+    assert files == {"n": "1\n", "sub/n": "2\n", "sub/old": "o\n", new: "z\n"}
+
+
+@pytest.mark.parametrize("again", [(), ("--project=sub",)])
+async def test_a_turn_undoes_what_has_been_applied(turn, again):
+    first = [write("n", "2\n"), step("delete_file", path="old"), write("new", "new\n")]
+    await turn(first, "--project=sub")
+    _, files = await turn([write("z", "z\n")], *again)
+    assert files == {"n": "1\n", "sub/n": "2\n", "sub/new": "new\n", "sub/z": "z\n"}
+    undo = [write("n", "1\n"), write("old", "o\n"), step("delete_file", path="new")]
+    _, files = await turn(undo, *again)
+    assert files == {"n": "1\n", "sub/n": "1\n", "sub/old": "o\n", "sub/z": "z\n"}
+
+
+async def test_an_edit_that_replaces_an_earlier_turns_change_is_named(turn):
+    await turn([write("n", "2\n"), write("old", "2\n")], "--project=sub", applies=False)
+    tree(Path(), {"sub/n": "mine\n", "sub/old": "2\n"})
+    ran, _ = await turn([write("z", "z\n")], "--project=sub")
+    assert "changes to them are not in it: n\n" in ran.stderr
+
+
+async def test_get_makes_the_same_patch_from_any_folder(mesh, turn, tmp_path, monkeypatch):
+    ran, _ = await turn([write("n", "2\n")], "--project=sub", "--json", applies=False)
+    monkeypatch.chdir(tmp_path)
+    await cli(mesh.home, "get", ran.json["id"], "--patch", "again.diff")
+    assert Path("again.diff").read_text() == Path("fix.diff").read_text()

@@ -127,7 +127,7 @@ async def test_an_agent_makes_a_test_pass_and_returns_the_patch(net, server, tmp
     assert (project / "check").read_text() == files["check"] + "#\n"
     assert os.access(project / "check", os.X_OK) and os.access(project / "new", os.X_OK)
     again = Path(f"{patch}.again")
-    await cli(net.home, "get", ran.json["id"], "--patch", again, "--project", project)
+    await cli(net.home, "get", ran.json["id"], "--patch", again)
     assert b"+    return a + b" in again.read_bytes()
 
 

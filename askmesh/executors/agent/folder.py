@@ -8,30 +8,30 @@ import asyncio
 import posixpath
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
 from askmesh.executors.agent.tool import ToolError
-from askmesh.executors.folder_changes import (
-    DELETED,
-    EXECUTABLE,
-    NOTHING,
-    OUT,
-    PLAIN,
-    TOO_MUCH,
-    WRITTEN,
-    Change,
-    entries_of,
-    is_cache,
-    read_changes,
-)
 from askmesh.executors.mapped_files import view_of
+from askmesh.executors.program_changes import TOO_MUCH, is_cache
 from askmesh.executors.result_files import result_files
 from askmesh.limits import KIB, MAX_FILES, MAX_OUTPUT_BYTES, MIB
 from askmesh.ports import Blobs, Data
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.file_times import listed_times
+from askmesh.protocol.folder_changes import (
+    DELETED,
+    EXECUTABLE,
+    NOTHING,
+    OUT,
+    PLAIN,
+    WRITTEN,
+    Change,
+    entries_of,
+    parents,
+    read_changes,
+)
 from askmesh.protocol.folders import FolderChanges
 from askmesh.protocol.packs import check_path, entry_header, pack
 from askmesh.protocol.tool_patterns import matches
@@ -251,8 +251,3 @@ class AgentFolder:
 
 def _size(path: str, content: memoryview) -> int:
     return len(entry_header(path, 0)) + _SPARE_BYTES + len(content)
-
-
-def parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

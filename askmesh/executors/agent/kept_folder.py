@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Mapping
 
-from askmesh.executors.agent.folder import LARGE_BYTES, AgentFolder, parents
-from askmesh.executors.folder_changes import DELETED, apply_changes, entries_of, read_changes
+from askmesh.executors.agent.folder import LARGE_BYTES, AgentFolder
 from askmesh.executors.mapped_files import view_of
 from askmesh.ports import Blobs
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.file_times import not_after, not_before, times_by_path
+from askmesh.protocol.folder_changes import apply_changes, carry_over, entries_of
 from askmesh.protocol.folders import KeptFolder
 from askmesh.protocol.packs import pack, unpack_files
 
@@ -28,13 +28,12 @@ async def open_folder(task: AgentTask, kept: KeptFolder | None, blobs: Blobs) ->
     else:
         old_given, old_changes = await _load(kept.given, blobs), await _load(kept.changes, blobs)
         old = await asyncio.to_thread(unpack_files, old_given)
-        altered = await asyncio.to_thread(_altered, old, given)
-        merged, changes = await asyncio.to_thread(_carry_over, old, old_changes, given, altered)
+        merged, changes, altered, _ = await asyncio.to_thread(carry_over, old, old_changes, given)
         if len(merged) > len(given):
             body = await blobs.put(await asyncio.to_thread(pack, merged.items()))
         folder = AgentFolder(blobs, body, merged, executable)
         if changes:
-            await folder.change(changes)
+            await folder.change(await asyncio.to_thread(pack, entries_of(changes)))
         newer = {path: times[path] for path in altered}
         times = await asyncio.to_thread(_times, old, old_changes, kept, newer, now_us)
     folder.set_times(times)
@@ -57,24 +56,6 @@ async def _load(held: bytes | Body, blobs: Blobs) -> memoryview:
     return view_of(held if isinstance(held, bytes) else await blobs.get(held))
 
 
-def _carry_over(
-    old: Files, changes: memoryview, new: Files, altered: set[str]
-) -> tuple[Files, bytes]:
-    """A file that is given again as it was keeps the agent's changes. An altered one replaces them.
-
-    A deleted file that is not among the new ones is taken to be gone on both sides.
-    """
-    folders = {parent for path in altered for parent in parents(path)}
-
-    def is_replaced(path: str) -> bool:
-        return path in folders or not altered.isdisjoint((path, *parents(path)))
-
-    carried = [change for change in read_changes(changes) if not is_replaced(change[1])]
-    gone = {path for mark, path, _ in carried if new and mark == DELETED and path not in new}
-    merged = {path: old[path] for path in old if path not in gone and not is_replaced(path)}
-    return {**merged, **new}, pack(entries_of(one for one in carried if one[1] not in gone))
-
-
 def _times(
     given: Files, changes: memoryview, kept: KeptFolder, altered: dict[str, int], now_us: int
 ) -> dict[str, int]:
@@ -83,7 +64,3 @@ def _times(
     apply_changes(old, [changes])
     times = times_by_path(old, kept.file_times)
     return not_after(times | not_before(altered, max(times.values(), default=0) + 1), now_us)
-
-
-def _altered(old: Files, new: Files) -> set[str]:
-    return {path for path in new if old.get(path) != new[path]}

@@ -9,7 +9,7 @@ from posixpath import join
 import wasmtime
 
 from askmesh.errors import JobFailed, fixed_limit
-from askmesh.executors.folder_changes import OUT, WRITTEN, changes_made
+from askmesh.executors.program_changes import changes_made
 from askmesh.executors.result_files import result_files
 from askmesh.executors.wasm import c_api, profile
 from askmesh.executors.wasm.messages import STOPPED
@@ -20,6 +20,7 @@ from askmesh.executors.wasm.wasi.filesystem import JOB_FOLDER
 from askmesh.executors.wasm.wasi.guest import Guest, Setup
 from askmesh.executors.wasm.wasi.links import LinkFollower
 from askmesh.limits import MIB
+from askmesh.protocol.folder_changes import OUT, WRITTEN
 
 _NO_SUCH_SERVICE = -1
 _NAMED_LINKS = 10

@@ -9,7 +9,6 @@ from typing import BinaryIO, cast
 import wasmtime
 
 from askmesh.errors import Invalid, JobFailed
-from askmesh.executors.folder_changes import apply_changes
 from askmesh.executors.mapped_files import view_of
 from askmesh.executors.wasm import cache, runtimes
 from askmesh.executors.wasm.image_choice import PLAIN, choose_image
@@ -29,6 +28,7 @@ from askmesh.executors.wasm.runtimes import Runtime
 from askmesh.executors.wasm.wasi.filesystem import JOB_FOLDER, Tree, tree_of
 from askmesh.executors.wasm.wasi.guest import Setup
 from askmesh.protocol.file_times import not_after, times_by_path
+from askmesh.protocol.folder_changes import apply_changes
 from askmesh.protocol.packs import check_path, pack_parts, unpack_files
 
 MAX_LOADED_PROGRAMS = 16

@@ -8,7 +8,7 @@ from typing import Any
 from mcp.types import ImageContent
 
 from askmesh.limits import KIB, MIB
-from askmesh.protocol.abridge import cut_if_text
+from askmesh.protocol.abridge import cut_if_text, first_names
 from askmesh.protocol.results import Result
 
 MAX_TEXT_CHARS = 32 * KIB
@@ -30,9 +30,11 @@ def result_fields(result: Result) -> dict[str, Any]:
         "error": result.error and result.error.model_dump(),
         "output": cut_if_text(result.output, MAX_TEXT_CHARS),
         "output_sha256": result.output_sha256,
+        "is_cut": result.is_cut,
         "stderr": cut_if_text(result.stderr, MAX_TEXT_CHARS),
         "files": files,
         "files_left_out": len(result.files) - len(files),
+        "deleted": first_names(result.changes.deleted, MAX_LISTED) if result.changes else "",
         "flags": [f"{flag.detector}: {flag.reason}" for flag in islice(flags, MAX_LISTED)],
         "fuel_used": result.fuel_used,
         "cost_msat": result.cost_msat,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from askmesh.protocol.chat import JsonObject
 from askmesh.protocol.features import PARTS
+from askmesh.protocol.folders import Origin
 from askmesh.protocol.jobs import Job
 from askmesh.protocol.receipts import Proof
 from askmesh.protocol.reports import Failure, Status
@@ -58,6 +59,7 @@ class Order(Struct):
     prompt: PromptFacts | None = None
     batch: str | None = None
     """The batch whose inputs it runs."""
+    origin: Origin | None = None
 
     @property
     def has_caller_waiting(self) -> bool:

@@ -235,8 +235,8 @@ class BuyerDriver(Driver[Purchase, Input, Effect]):
                     if result:
                         self._load.learn_from_call(new.order, result)
                     if name and result and result.conversation and result.status == "completed":
-                        put = partial(self.purchases.conversations.put, name, result.conversation)
-                        store.stage(put, job)
+                        put = self.purchases.conversations.put
+                        store.stage(partial(put, name, result.conversation, new.order.origin), job)
                 case state.Credit():
                     self.reputation.credit(effect.seller, effect.msat, job)
                 case state.Block():

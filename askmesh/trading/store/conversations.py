@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from askmesh.limits import MIB
 from askmesh.protocol.bodies import Body
-from askmesh.protocol.folders import WithFolder
+from askmesh.protocol.folders import Origin, WithFolder
 from askmesh.storage.key_value import KeyValueStore
 
 _ROW_BYTES = 4 * MIB
@@ -18,12 +18,18 @@ class StoredConversations:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         self._histories = KeyValueStore(db, "conversations", str)
+        self._origins = KeyValueStore(db, "conversation_origins", Origin)
 
     def get(self, name: str) -> bytes:
         return base64.b64decode(self._histories.get(name) or "")
 
-    def put(self, name: str, history: bytes) -> None:
+    def origin(self, name: str) -> Origin | None:
+        return self._origins.get(name)
+
+    def put(self, name: str, history: bytes, origin: Origin | None) -> None:
         """Forgets the packs that it no longer names."""
+        if origin:
+            self._origins.put(name, origin)
         self._histories.put(name, base64.b64encode(history).decode())
         named = {body.sha256 for body in WithFolder.decode(history).bodies}
         query = (

@@ -14,10 +14,10 @@ from askmesh.executors.agent.file_tree import file_tree
 from askmesh.executors.agent.folder import AgentFolder
 from askmesh.executors.agent.line_ranges import whole_lines
 from askmesh.executors.agent.tools.sub_ask import SubAsk
-from askmesh.executors.folder_changes import apply_changes
 from askmesh.executors.mapped_files import view_of
 from askmesh.executors.wasm.pool import WasmPool
 from askmesh.protocol.agent import AgentTask
+from askmesh.protocol.folder_changes import apply_changes
 from askmesh.protocol.folders import WithFolder
 from askmesh.protocol.packs import pack, unpack_files
 from askmesh.protocol.results import Result

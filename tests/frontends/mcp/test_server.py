@@ -8,7 +8,7 @@ import wasmtime
 from askmesh import Testnet
 from tests.support.cli import COUNT, cli
 from tests.support.mcp_client import mcp_client, refusal, use
-from tests.support.model import ModelServer, call
+from tests.support.model import ModelServer, Say, call
 
 LOOP = '(module (memory (export "memory") 1) (func (export "_start") (loop (br 0))))'
 
@@ -71,3 +71,16 @@ async def test_an_agent_answers_and_a_missing_node_is_an_error():
                 "nodes": [],
                 "budget_left_msat": 10_000 - answer["cost_msat"] - plain["cost_msat"],
             }
+
+
+async def test_a_reply_says_what_was_cut_or_deleted(tmp_path):
+    (tmp_path / "old").write_text("1")
+    script = [Say("Half", cut=True), call("delete_file", path="old"), call("finish", answer="Done")]
+    with ModelServer(script) as model:
+        async with (
+            Testnet(1, config={"models": {"default": model.table()}}) as net,
+            mcp_client(net.home, "--budget", "10sat", "--allow", tmp_path) as client,
+        ):
+            cut = await use(client, "ask_model", prompt="Go")
+            tidied = await use(client, "ask_agent", task="Tidy", paths=[str(tmp_path / "old")])
+    assert (cut["is_cut"], tidied["is_cut"], tidied["deleted"]) == (True, False, "old")

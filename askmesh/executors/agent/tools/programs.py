@@ -10,11 +10,11 @@ from askmesh.errors import JobFailed
 from askmesh.executors.agent.run_state import RunningCall
 from askmesh.executors.agent.tool import Arguments, Tool, ToolError, tool
 from askmesh.executors.agent.tools.read_bytes import Offset, byte_range
-from askmesh.executors.folder_changes import DELETED, read_changes
 from askmesh.executors.wasm.runtimes import PYTHON, installed
 from askmesh.limits import MAX_FUEL, MAX_TEXT_CHARS
 from askmesh.ports import Data, NodeSandbox, Outcome
 from askmesh.protocol.bodies import Body
+from askmesh.protocol.folder_changes import DELETED, read_changes
 from askmesh.protocol.reports import SELLER_FAULTS, Failure
 from askmesh.protocol.wasm import WasmTask
 

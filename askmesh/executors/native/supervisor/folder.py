@@ -6,14 +6,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from askmesh.executors.folder_changes import (
-    EXECUTABLE,
-    PLAIN,
-    WRITTEN,
-    Change,
-    changes_made,
-    is_cache,
-)
 from askmesh.executors.mapped_files import map_file
 from askmesh.executors.native.supervisor.links import LinkTargets
 from askmesh.executors.native.supervisor.messages import (
@@ -26,9 +18,11 @@ from askmesh.executors.native.supervisor.messages import (
     Instructions,
 )
 from askmesh.executors.native.supervisor.trees import TreeEntry, empty, remove, walk
+from askmesh.executors.program_changes import changes_made, is_cache
 from askmesh.executors.result_files import result_files
 from askmesh.limits import KIB
 from askmesh.protocol.file_times import SECOND_US, not_after, times_by_path
+from askmesh.protocol.folder_changes import EXECUTABLE, PLAIN, WRITTEN, Change
 
 _MAP_ABOVE_BYTES = 256 * KIB  # a mapping holds a descriptor, so small files are read instead
 _FOLDER_MODE = 0o755

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
-from askmesh.executors.folder_changes import apply_changes
 from askmesh.executors.mapped_files import map_file
 from askmesh.executors.native.supervisor import usage
 from askmesh.executors.native.supervisor.folder import Files, JobFolder
@@ -29,6 +28,7 @@ from askmesh.executors.native.supervisor.privileges import drop_privileges, rest
 from askmesh.executors.native.supervisor.process import CommandProcess, what_is_missing
 from askmesh.executors.native.supervisor.watchdog import Watch, Watchdog
 from askmesh.limits import MAX_FILES, MAX_OUTPUT_BYTES, MAX_STDERR_BYTES
+from askmesh.protocol.folder_changes import apply_changes
 from askmesh.protocol.packs import pack_parts, unpack_files
 
 
