@@ -81,6 +81,6 @@ async def test_a_reply_says_what_was_cut_or_deleted(tmp_path):
             Testnet(1, config={"models": {"default": model.table()}}) as net,
             mcp_client(net.home, "--budget", "10sat", "--allow", tmp_path) as client,
         ):
-            cut = await use(client, "ask_model", prompt="Go")
+            cut = await use(client, "ask_model", prompt="Go", max_tokens=5)
             tidied = await use(client, "ask_agent", task="Tidy", paths=[str(tmp_path / "old")])
     assert (cut["is_cut"], tidied["is_cut"], tidied["deleted"]) == (True, False, "old")
