@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from askmesh.errors import UsageError
@@ -80,9 +80,10 @@ class Session:
 
     def _open_cashu(self) -> Settlement:
         from askmesh.planes.settlement.cashu.settlement import Cashu
+        from askmesh.trading.buyer.abandoned_holds import book_hold
 
         services = self.trader.services
-        cashu = Cashu(self.wallet, services.clock, self.trader.buyer_driver.on_taken)
+        cashu = Cashu(self.wallet, services.clock, partial(book_hold, self.trader.buyer_driver))
         services.spawn(cashu.tend(), "the upkeep of the wallet")
         return cashu
 

@@ -135,7 +135,8 @@ def summary(client: Client, result: Result) -> str:
     if result.seller:
         line += f", {result.fuel_used:,} fuel, {result.cost_msat:,} msat"
     if result.paid_msat is not None:
-        line += f" ({result.paid_msat:,} paid)"
+        locked = f", and its seller can still take up to {result.at_risk_msat:,}"
+        line += f" ({result.paid_msat:,} paid{locked if result.at_risk_msat else ''})"
     if result.usage:
         line += f", {result.usage.input_tokens:,} tokens in and {result.usage.output_tokens:,} out"
     if result.is_cut:

@@ -109,7 +109,7 @@ class Trader:
         services.relay.on_online(self._on_online)
         members.listeners.append(self._on_new_roster)
         mesh = [
-            _filter(Kind.ROSTER, authors=[members.founder], limit=1),
+            self._roster_filter(),
             _filter(Kind.OFFER, **{"#t": [mesh_topic(members.founder)]}),
             *([self._mail(Kind.JOIN)] if members.is_founder else []),
         ]
@@ -188,6 +188,8 @@ class Trader:
         members = self.services.members
         if members.is_founder and members.event and not members.is_provisional:
             self.services.relay.send(members.event)
+        if self.online.is_set():
+            self.services.spawn(self._read_roster_again(), "the check of the roster")
         if self.offer_publisher:
             self.offer_publisher.renew()
         self.online.set()
@@ -213,12 +215,29 @@ class Trader:
                     self.seller_driver.on_ask(event)
                 case Kind.OFFER:
                     self.reputation.on_offer(event, services.relay.skew_s)
-                case Kind.ROSTER if services.members.adopt(event):
-                    services.store.stage(partial(services.members.save, event), "roster")
+                case Kind.ROSTER:
+                    self._on_roster(event)
                 case Kind.JOIN:
                     services.spawn(self._admit(event))
         except AskmeshError as error:
             log.info("dropped a kind %d event from %s: %s", event.kind, event.pubkey[:8], error)
+
+    async def _read_roster_again(self) -> None:
+        """A subscription leaves out what it has seen, such as a restored hub's old roster."""
+        with suppress(Unavailable):
+            for event in await self.services.relay.query([self._roster_filter()]):
+                self._on_event(event)
+
+    def _roster_filter(self) -> Filter:
+        return _filter(Kind.ROSTER, authors=[self.services.members.founder], limit=1)
+
+    def _on_roster(self, event: Event) -> None:
+        """A relay that has an older one is handed ours."""
+        services, members = self.services, self.services.members
+        if members.adopt(event):
+            services.store.stage(partial(members.save, event), "roster")
+        elif members.event and event.created_at < members.event.created_at:
+            services.relay.send(members.event)
 
     async def _admit(self, join: Event) -> None:
         try:

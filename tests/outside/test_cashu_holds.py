@@ -232,18 +232,24 @@ async def test_a_refund_waits_for_the_mints_clock(purse):
     assert (deal.buyer.sat, deal.buyer.cashu.outstanding_msat()) == (948, 51_000)
 
 
-async def test_tending_refunds_abandoned_holds_and_reports_those_that_were_taken(brief, purse):
+async def test_tending_refunds_abandoned_holds_and_reports_what_each_has_cost(brief, purse):
     unclaimed = await Deal(brief.buyer, brief.seller).hold()
     await brief.claim(20_000)
     restarted, taken = await purse(like=brief.buyer), []
-    restarted.cashu.on_taken = lambda *news: not taken.append(news)
+
+    async def note(*news):
+        taken.append(news)
+        return True
+
+    restarted.cashu.on_hold_ended = note
     await unclaimed.expire()
     tending = asyncio.create_task(restarted.cashu.tend())
     async with asyncio.timeout(60):
-        while not taken:
+        while len(taken) < 2:
             await asyncio.sleep(0.05)
     tending.cancel()
-    assert (taken, restarted.sat) == ([(brief.trade, 20_000)], 1000 - 22 - 2)
+    assert set(taken) == {(brief.trade, 22_000, 20_000), (unclaimed.trade, 2000, 0)}
+    assert restarted.sat == 1000 - 22 - 2
     assert (await brief.settle(20_000)).key == brief.seller.cashu.key(brief.trade)
 
 

@@ -236,14 +236,15 @@ async def test_a_hold_comes_back_by_itself_when_the_seller_never_returns(market,
     buyer = await market.home("buyer", 1000)
     seller = await market.seller("seller", payments={"claim_window_s": 5})
     mint.trap("checkstate", "before", lambda: os.kill(seller.pid, signal.SIGKILL))
-    ran = await cli(buyer, "run", COUNT, "--budget", "50sat", "--timeout", "5", *ECASH)
-    assert ran.code == 1
+    ran = await cli(buyer, "run", COUNT, "--budget", "50sat", "--timeout", "5", *ECASH[:-1])
+    assert ran.code == 1 and "(0 paid, and its seller can still take up to 50,000)" in ran.stderr
     await market.run(buyer, "node")
     with closing(sqlite3.connect(buyer / "state.db")) as db:
         async with asyncio.timeout(90):
             while db.execute("SELECT 1 FROM wallet_holds WHERE ending IS NULL").fetchall():
                 await asyncio.sleep(0.2)
     assert await market.balances() == [998, 0]
+    assert (await succeed(buyer, "jobs", "--json")).json[0]["cost_msat"] == 2000
 
 
 async def rob(market, purse, path, having):
@@ -283,6 +284,10 @@ async def test_a_seller_that_takes_the_hold_and_delivers_nothing_is_blocked(mark
         while not (reasons := await blocked(buyer)):
             await asyncio.sleep(1)
     assert "took 10000 msat" in reasons[0].replace(",", "")
+    assert (ran.json["paid_msat"], ran.json["at_risk_msat"]) == (0, 50_000)
+    later = (await cli(buyer, "get", ran.json["id"], "--json")).json
+    assert (later["paid_msat"], later["at_risk_msat"]) == (12_000, 0)
+    assert (await succeed(buyer, "jobs", "--json")).json[0]["cost_msat"] == 12_000
 
 
 async def test_a_node_pays_its_model_provider_and_keeps_the_change(market, mint, purse):
@@ -360,3 +365,11 @@ async def test_a_wallet_is_backed_up_restored_and_emptied_over_lightning(market,
     assert (await cli(new, "wallet", "withdraw", invoice, "--max-fee", "1sat")).code == 2
     paid = (await succeed(new, "wallet", "withdraw", invoice, "--json")).json
     assert 400_000 < paid["spent_msat"] == 500_000 - paid["ecash_msat"] < 410_000
+
+
+async def test_a_home_that_has_only_the_key_finds_its_ecash(market, mint, tmp_path):
+    nsec = (await succeed(await market.home("lost", 100), "key", "export")).stdout
+    await succeed(home := tmp_path / "new", "key", "import", stdin=nsec)
+    phrase = (await succeed(home, "wallet", "backup")).stdout
+    await succeed(home, "wallet", "restore", "--mint", mint.url, stdin=phrase)
+    assert (await succeed(home, "wallet", "balance", "--json")).json["ecash_msat"] == 100_000

@@ -10,7 +10,7 @@ from askmesh.home import Presence
 from askmesh.market.buyer import closed_trades, machine, state
 from askmesh.market.buyer.orders import Order
 from askmesh.market.buyer.state import Award, BuyerView, Effect, Input, Purchase
-from askmesh.market.effects import Book, Resumed
+from askmesh.market.effects import Resumed
 from askmesh.ports import Trade
 from askmesh.protocol.asks import job_of
 from askmesh.protocol.bodies import Body
@@ -139,21 +139,6 @@ class BuyerDriver(Driver[Purchase, Input, Effect]):
     def on_receipt(self, event: Event) -> None:
         delivery = read_receipt(self.services.keys, event)
         self._route(event.pubkey, delivery.receipt.trade, delivery)
-
-    def on_taken(self, trade: Trade, msat: int) -> bool:
-        """A seller has claimed a hold. Says False while its receipt may still be read."""
-        purchase, store = self.find(job_of(trade.id)), self.services.store
-        if closed_trades.is_current(purchase, trade.id):
-            return False
-        loss = closed_trades.loss_id(trade.id)
-        if any(ledger.was_paid(store.db, trade.seller, name) for name in (trade.id, loss)):
-            return True
-        for effect in closed_trades.on_taken(purchase, trade.seller, trade.id, msat):
-            if isinstance(effect, Book):
-                store.stage(partial(ledger.book, store.db, effect, self.services.clock.now()), loss)
-            else:
-                self.reputation.block(effect.seller, effect.reason, effect.evidence, loss)
-        return True
 
     def _route(self, seller: str, trade: str, signal: state.Heard | Delivery) -> None:
         purchase = self.states.get(job_of(trade))

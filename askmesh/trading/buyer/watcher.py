@@ -19,7 +19,7 @@ class Watcher:
     """Use it as a context manager, entered before the loop next turns if the job is new."""
 
     def __init__(self, buyer_driver: BuyerDriver, job_id: str, *, patient: bool = True) -> None:
-        """One who is not `patient` is told when the deadline has passed with no relay in reach."""
+        """One who is not `patient` is told if the relays refuse us, or are away at the deadline."""
         self._buyer_driver = buyer_driver
         self._id = job_id
         self._advice = f"The job stays open. Later, `askmesh get {job_id[:8]}` gives its ending."
@@ -93,8 +93,11 @@ class Watcher:
     def _check_reachable(self) -> None:
         """The job stays open, since its result may be waiting. But nobody should wait for ever."""
         services, purchase = self._buyer_driver.services, self._buyer_driver.states.get(self._id)
-        if purchase and not services.relay.online and services.clock.now() > purchase.deadline:
-            raise Unavailable(f"no relay can be reached: {services.relay.trouble}", self._advice)
+        if purchase is None or (relay := services.relay).online:
+            return
+        if relay.refusal or services.clock.now() > purchase.deadline:
+            trouble = relay.refusal or relay.trouble
+            raise Unavailable(f"no relay can be reached: {trouble}", self._advice)
 
     def _on_news(self, news: News | AskmeshError) -> None:
         self._news = news

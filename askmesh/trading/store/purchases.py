@@ -1,7 +1,7 @@
 """Purchases as they are stored: their states, events and results."""
 
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -137,6 +137,18 @@ class Purchases:
 
     def drop_hold(self, job_id: str) -> None:
         self._db.execute("DELETE FROM holds_by_seller WHERE job = ?", (job_id,))
+
+    def end_hold(self, job_ids: Sequence[str], paid_msat: int) -> None:
+        """For an ended job that left a hold behind, followed by any verified job that it is in."""
+        purchases = [one for one in map(self.load, job_ids) if one]
+        risked_msat = purchases[0].at_risk_msat if purchases else 0
+        for one in purchases:
+            one.paid_msat += paid_msat
+            one.at_risk_msat = max(0, one.at_risk_msat - risked_msat)
+            self._db.execute(
+                "UPDATE purchases SET cost_msat = ?, state = ? WHERE id = ?",
+                (one.paid_msat, self._codec.dump_json(one), one.order.job.id),
+            )
 
     def holds(self) -> list[tuple[str, str, int]]:
         """The job, the seller and the msat of all ecash that is locked now."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 class Cashu(Claims, Holds):
     """Both sides of a trade, and the upkeep of the wallet."""
 
-    on_taken: Callable[[Trade, int], bool] | None = None
-    """Hears, after the locktime, of the msat taken from a hold that was never settled."""
+    on_hold_ended: Callable[[Trade, int, int], Awaitable[bool]] | None = None
+    """Hears what a hold that was never settled has cost, and how much of that its seller took."""
 
     async def tend(self) -> None:
         """Runs until it is cancelled."""
@@ -65,10 +65,10 @@ class Cashu(Claims, Holds):
         return min([TEND_EVERY_S, *waits])
 
     async def _report(self) -> None:
-        if self.on_taken is None:
+        if self.on_hold_ended is None:
             return
-        for stake in self.wallet.trades.unreported(self.clock.stamp()):
-            ending = self.wallet.trades.ending(stake.trade)
-            taken_msat = ending.taken_sat * MSAT_PER_SAT if ending else 0
-            if not taken_msat or self.on_taken(stake.trade, taken_msat):
-                await self.wallet.trades.mark_reported(stake.trade)
+        for stake in self.wallet.trades.unreported():
+            if ending := self.wallet.trades.ending(stake.trade):
+                costs_msat = ending.paid_sat * MSAT_PER_SAT, ending.taken_sat * MSAT_PER_SAT
+                if await self.on_hold_ended(stake.trade, *costs_msat):
+                    await self.wallet.trades.mark_reported(stake.trade)

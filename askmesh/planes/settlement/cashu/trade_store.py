@@ -73,10 +73,9 @@ class TradeStore:
     def open(self) -> list[Stake]:
         return self._stakes.read("ending IS NULL ORDER BY locktime")
 
-    def unreported(self, stamp: int) -> list[Stake]:
+    def unreported(self) -> list[Stake]:
         """Those that are over, without the market having asked how."""
-        where = "NOT is_reported AND ending IS NOT NULL AND locktime < ? ORDER BY locktime"
-        return self._stakes.read(where, stamp)
+        return self._stakes.read("NOT is_reported AND ending IS NOT NULL ORDER BY locktime")
 
     async def add_payment(self, trade: Trade, payment: Payment, stamp: int) -> None:
         row = (trade_name(trade), payment.encode(), stamp)
