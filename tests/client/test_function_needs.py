@@ -103,6 +103,35 @@ def test_the_modules_that_the_code_reaches_travel_and_no_others(tmp_path):
     assert "askmesh.Client cannot be used on a node" in client
 
 
+PLUGIN_NAMES = {
+    "listed": "[one.name for one in __import__('pkgutil').iter_modules(plugins.__path__)]",
+    "globbed": "sorted(one.stem for one in Path(plugins.__path__[0]).glob('[a-z]*.py'))",
+}
+
+
+@pytest.mark.parametrize("names", PLUGIN_NAMES)
+@pytest.mark.parametrize("has_init", [True, False])
+@pytest.mark.parametrize("is_in_script", [True, False])
+def test_code_that_picks_its_modules_as_it_runs_finds_them_all(
+    tmp_path, names, has_init, is_in_script
+):
+    loader = f"""
+        import importlib
+        from pathlib import Path
+        from app import plugins
+        def run():
+            names = {PLUGIN_NAMES[names]}
+            return [importlib.import_module("app.plugins." + name).N for name in names]
+    """
+    files = {"app/plugins/one.py": "N = 1", "app/plugins/two.py": "from shared import N"}
+    files |= {"app/core.py": loader, "shared.py": "N = 2", "unreached.py": ""}
+    files |= dict.fromkeys(["app/__init__.py", "app/plugins/__init__.py"] * has_init, "")
+    start = loader if is_in_script else "\n        from app.core import run"
+    captured = Captured(tmp_path, f"{start}\n        submit(run)", files)
+    assert captured.answers() == [[1, 2]]
+    assert "unreached.py" not in captured.files
+
+
 def test_packages_are_pinned_and_their_dependencies_constrained(site):
     needs = CallNeeds(["zz-elsewhere>=2"])
     needs.add(frozenset({"zz_tensors.nn", "json"}))

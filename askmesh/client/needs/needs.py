@@ -11,7 +11,7 @@ from pathlib import Path
 
 from askmesh.client.needs.bindings import Bound
 from askmesh.client.needs.code_reads import reads_of
-from askmesh.client.needs.distributions import current_distributions, is_standard
+from askmesh.client.needs.distributions import SITE_FOLDERS, current_distributions, is_standard
 from askmesh.client.needs.sources import Source, Sources, find_module
 from askmesh.errors import UsageError
 from askmesh.pickling.calls import PickledCall
@@ -22,6 +22,7 @@ from askmesh.protocol.packs import pack
 
 # A worker has these already. `__main__` travels inside the pickles.
 _PROVIDED = frozenset({"askmesh", "cloudpickle", "__main__", "__mp_main__"})
+_MODULE_PICKERS = frozenset({"importlib", "importlib.util", "pkgutil", "runpy"})
 
 
 @dataclass(slots=True)
@@ -110,8 +111,10 @@ class CallNeeds:
                 self._grow(reach)
             return reach
 
-    def _follow(self, imports: Iterable[str]) -> _Reach:
+    def _follow(self, imports: frozenset[str], *, whole_packages: bool = False) -> _Reach:
+        """Code that picks modules as it runs gets all those in the user's packages that it uses."""
         reach, waiting, seen = _Reach(), list(imports), {""}
+        picks_modules = not imports.isdisjoint(_MODULE_PICKERS)
         while waiting:
             name = waiting.pop()
             top = name.partition(".")[0]
@@ -127,8 +130,13 @@ class CallNeeds:
                 source = self._read(module, spec)
                 reach.files |= source.files
                 waiting += source.imports if name == module else source.exports
+                picks_modules |= source.picks_modules or "pkgutil" in source.imports
                 if name == top:
                     reach.files |= self._distributions.version_file(top)
+            if whole_packages and (self._is_users(module, spec) or _is_plain_folder(spec)):
+                waiting += self._sources.submodules(spec)
+        if picks_modules and not whole_packages:
+            return self._follow(imports, whole_packages=True)
         files = sorted(reach.files.items())
         wanted = self._environment(reach).model_dump_json().encode()
         reach.digest = sha256(pack([("", wanted), *files])).hexdigest()
@@ -169,6 +177,12 @@ class CallNeeds:
         return Environment(
             python=f"3.{sys.version_info.minor}", requirements=requirements, constraints=constraints
         )
+
+
+def _is_plain_folder(spec: ModuleSpec) -> bool:
+    """A package of the user's that has no `__init__.py`."""
+    parts = (part for one in spec.submodule_search_locations or () for part in Path(one).parts)
+    return not spec.has_location and SITE_FOLDERS.isdisjoint(parts)
 
 
 def _loaded_spec(name: str) -> object:

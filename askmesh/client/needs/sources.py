@@ -27,6 +27,8 @@ from askmesh.limits import MIB
 MAX_DATA_BYTES = 256 * MIB
 MAX_DATA_FILES = 20_000
 _CODE_SUFFIXES = (".py", ".pyc", ".pyi", ".so", ".pyd", ".ipynb")
+_NO_SUBMODULES = ("__init__", "__main__", "__pycache__")
+_IMPORTERS = ("import_module", "__import__", "spec_from_file_location", "run_module", "run_path")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,8 @@ class Source:
     """What `from module import *` asks for, which may be submodules."""
     is_ignored: bool = False
     is_package: bool = False
+    picks_modules: bool = False
+    """Whether it imports modules by names that it works out."""
     code: CodeType | None = None
     bindings: Bindings = field(default_factory=dict)
     origins: Origins = field(default_factory=dict)
@@ -116,10 +120,27 @@ class Sources:
             tuple(names),
             exports,
             is_package=is_package,
+            picks_modules=any(map(_picks_module, ast.walk(tree))),
             code=code,
             bindings=bindings_of(tree),
             origins=origins_of(tree),
         )
+
+    def submodules(self, spec: ModuleSpec) -> Iterator[str]:
+        """The names of the modules and folders that lie directly in a package."""
+        for folder in map(Path, spec.submodule_search_locations or ()):
+            with readable():
+                paths = sorted(folder.iterdir())
+            for path in paths:
+                name = path.name.removesuffix(".py")
+                if "." not in name and name not in _NO_SUBMODULES and self._is_module(path):
+                    yield f"{spec.name}.{name}"
+
+    def _is_module(self, path: Path) -> bool:
+        if not path.is_dir():
+            return path.suffix == ".py"
+        path = path.absolute()
+        return not (path.is_symlink() or self._is_ignored(path) or _is_more_than_a_package(path))
 
     def _is_ignored(self, path: Path) -> bool:
         return self._rules(path.parent).ignores(str(path), is_folder=path.is_dir())
@@ -193,6 +214,13 @@ def _imports(tree: ast.AST) -> Iterator[str]:
                 if ast.unparse(function).endswith(("import_module", "__import__")):
                     yield name
         waiting += ast.iter_child_nodes(node)
+
+
+def _picks_module(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments) if name in _IMPORTERS:
+            return not (len(arguments) == 1 and isinstance(arguments[0], ast.Constant))
+    return False
 
 
 def _is_never_true(test: str) -> bool:
