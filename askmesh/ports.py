@@ -217,7 +217,7 @@ class Outcome(Struct, frozen=False):
     exit_code: int | None = None
     files: Data | None = None
     """A pack of the files that come back."""
-    modes: dict[str, int] = field(default_factory=dict)
+    stats: tuple[tuple[int, int], ...] = ()
     profile: str = ""
     """What the result depends on besides the job: the sandbox's digest, or the model."""
     trace: list[Step] = field(default_factory=list)

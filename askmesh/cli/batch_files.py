@@ -25,12 +25,13 @@ class BatchFiles:
         self._moved: list[tuple[str, str]] = []
 
     def save(self, file: Path, result: Result) -> None:
-        if not (self._flags.out and result.files):
+        if not (self._flags.out and (result.files or result.empty_folders)):
             return
         own = input_path(file)
         places = {name: self._place(own, name, data) for name, data in result.files.items()}
         files = {places[name]: data for name, data in result.files.items()}
-        modes = {places[name]: mode for name, mode in result.modes.items()}
+        stats = {places[name]: one for name, one in result.stats.items()}
+        folders = [name if self._one_folder else f"{own}/{name}" for name in result.empty_folders]
         try:
             written = save_files(
                 files,
@@ -38,7 +39,8 @@ class BatchFiles:
                 force=self._flags.force,
                 job_id=result.id,
                 ours=self._unfinished,
-                modes=modes,
+                stats=stats,
+                empty_folders=folders,
             )
         except AskmeshError as error:
             say(f"{file}: {error.message}. {error.advice}")

@@ -90,7 +90,7 @@ async def deliver(
         say(f"Upgrade askmesh on {client.name(result.seller or '')}, which still has old faults.")
     if patch and result.seller:
         await patch.save(handle, is_completed=result.status == "completed")
-    if result.files and output_flags.out:
+    if (result.files or result.empty_folders) and output_flags.out:
         saved, out = client.saved_files(handle.id), output_flags.out
         await saved.add(
             save_files(
@@ -99,7 +99,8 @@ async def deliver(
                 force=output_flags.force,
                 job_id=result.id,
                 ours=saved.hashes,
-                modes=result.modes,
+                stats=result.stats,
+                empty_folders=result.empty_folders,
             )
         )
     elif result.files:

@@ -67,7 +67,9 @@ async def agent_draft(
     files = folder.files if folder else {}
     commands = packages = None
     if runs_commands:  # a project lists its test runner in its dev group
-        commands = await command_setup(files, options, is_python=True, with_dev_group=True)
+        commands = await command_setup(
+            folder or Folder(), options, is_python=True, with_dev_group=True
+        )
     elif options.get("packages") or options.get("project") is not None:
         packages = await _put_packages(uploads, options)
     for body in earlier.bodies:

@@ -9,6 +9,7 @@ from askmesh.client.inputs import Content, readable
 from askmesh.errors import UsageError
 from askmesh.home import Home
 from askmesh.protocol.abridge import first_names
+from askmesh.protocol.folder_changes import parents
 from askmesh.structs import Struct
 
 _SHOWN_NAMES = 5
@@ -23,6 +24,7 @@ class Folder(Struct, frozen=False):
     """Says what was left out."""
     places: dict[str, Path] = field(default_factory=dict)
     """Where the files and folders that were named lie, by their paths in the job."""
+    empty_folders: list[str] = field(default_factory=list)
 
 
 Files = Iterable[Path | str] | Mapping[str, Content] | Folder
@@ -48,6 +50,8 @@ def job_folder(files: Files, project: Path | str | None = None, out: Path | None
     for name, content in named:
         if not is_same(folder.files.setdefault(name, content), content):
             raise UsageError(f"two files would both be /in/{name}", "Give their folders instead.")
+    filled = {one for path in (*folder.files, *walk.folders) for one in parents(path)}
+    folder.empty_folders = sorted(walk.folders - filled - {"."})
     folder.note = walk.note(len(folder.files))
     return folder
 
@@ -66,6 +70,8 @@ class Walk:
         self._out = out and Path(os.path.realpath(out))
         self._left_out: dict[Path, bool] = {}  # whether each is a folder
         self._named: list[Path] = []
+        self.folders: set[str] = set()
+        """Those that it has entered, by their paths in the job."""
 
     def named(
         self, paths: Iterable[Path | str], project: Path | str | None = None
@@ -76,32 +82,36 @@ class Walk:
             self._named.append(Path(os.path.realpath(path.parent), path.name))
             place = path_in_job(path, project)
             if path.is_dir():
-                found += [((place / name).as_posix(), file) for name, file in self._all_of(path)]
+                found += [
+                    ((place / name).as_posix(), file) for name, file in self._all_of(path, place)
+                ]
             else:
                 found.append((place.as_posix(), path))
         return found
 
-    def _all_of(self, folder: Path) -> list[tuple[str, Path]]:
+    def _all_of(self, folder: Path, place: Path) -> list[tuple[str, Path]]:
         """Whoever names a folder in which every file is ignored means those files."""
-        if found := self.below(folder):
+        if found := self.below(folder, place):
             return found
         root = folder.resolve()
         inside = [path for path in self._left_out if root in path.parents]
         for path in inside:
             del self._left_out[path]
-        found = self.below(folder, with_ignored=True)
+        found = self.below(folder, place, with_ignored=True)
         if inside and not found:
             names = ", ".join(os.path.relpath(path) for path in sorted(inside)[:_SHOWN_NAMES])
             raise UsageError(f"no file is left to send in {folder}, without {names}", _NAME_IT)
         return found
 
-    def below(self, folder: Path, *, with_ignored: bool = False) -> list[tuple[str, Path]]:
+    def below(
+        self, folder: Path, place: Path = Path(), *, with_ignored: bool = False
+    ) -> list[tuple[str, Path]]:
         """The files by their paths in the folder, sorted. No link leads out of it."""
         root = folder.resolve()
         if is_home(root):
             raise UsageError(f"{folder} is an askmesh home, which holds its keys")
         with readable():
-            kept = {path: path.is_symlink() for path in self._kept(root, with_ignored)}
+            kept = {path: path.is_symlink() for path in self._kept(root, place, with_ignored)}
             found = []
             for path in sorted(kept):
                 name = path.relative_to(root).as_posix()
@@ -130,12 +140,13 @@ class Walk:
             )
         return f"Left out {amount}, as hidden, ignored or askmesh's own: {shown}"
 
-    def _kept(self, root: Path, with_ignored: bool) -> Iterator[Path]:
+    def _kept(self, root: Path, place: Path, with_ignored: bool) -> Iterator[Path]:
         from askmesh.client.gitignore import IgnoreRules
 
         waiting = [(root, IgnoreRules.above(root))]
         while waiting:
             folder, rules = waiting.pop()
+            self.folders.add((place / folder.relative_to(root)).as_posix())
             entries, rules = list(os.scandir(folder)), rules.within(folder)
             for entry in entries:
                 path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)

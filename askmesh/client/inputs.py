@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import shutil
-import stat
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from askmesh.errors import Invalid, StorageError, UsageError
 from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_FILE_TIME_US, MAX_FILES, MIB
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import Image, JsonObject
+from askmesh.protocol.file_modes import plain_mode
 from askmesh.protocol.file_times import listed_times
 from askmesh.protocol.output_schema import OutputSchema
 from askmesh.protocol.packs import check_path, entry_header
@@ -119,8 +119,8 @@ def modified_us(content: Content, unsaved_us: int) -> int:
         return min(max(0, content.stat().st_mtime_ns // 1000), MAX_FILE_TIME_US)
 
 
-def is_executable(file: Content) -> bool:
-    return isinstance(file, Path) and file.is_file() and bool(file.stat().st_mode & stat.S_IXUSR)
+def local_mode(file: Content) -> int:
+    return plain_mode(file.stat().st_mode) if isinstance(file, Path) and file.is_file() else 0o644
 
 
 def read_image(content: Content, name: object) -> Image:

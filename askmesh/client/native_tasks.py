@@ -2,12 +2,21 @@
 
 import asyncio
 import tempfile
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from askmesh.client.commands import invocation
-from askmesh.client.inputs import Command, Content, is_executable, local_times, put_files, readable
+from askmesh.client.folders import Folder
+from askmesh.client.inputs import (
+    Command,
+    Content,
+    check_name,
+    local_mode,
+    local_times,
+    put_files,
+    readable,
+)
 from askmesh.client.tasks import (
     AgentOptions,
     CommandOptions,
@@ -21,6 +30,7 @@ from askmesh.client.tasks import (
 from askmesh.client.terms import given
 from askmesh.client.time_zone import zone_variable
 from askmesh.client.uploads import Uploads
+from askmesh.protocol.file_modes import is_private, may_run
 from askmesh.protocol.native import CommandSetup, NativeTask
 
 if TYPE_CHECKING:
@@ -29,10 +39,11 @@ if TYPE_CHECKING:
 
 async def native_draft(uploads: Uploads, command: Command, options: ExecOptions) -> TaskDraft:
     """Without its input."""
-    folder = await folder_of(options)
-    files = dict(folder.files) if folder else {}
+    folder = await folder_of(options) or Folder()
+    folder = replace(folder, files=dict(folder.files))
+    files = folder.files
     call = invocation(command, files, project_of(options))
-    setup = await command_setup(files, options, call.program, is_python=call.is_python)
+    setup = await command_setup(folder, options, call.program, is_python=call.is_python)
     task = NativeTask(
         **dict(setup),
         argv=call.argv,
@@ -45,7 +56,7 @@ async def native_draft(uploads: Uploads, command: Command, options: ExecOptions)
 
 
 async def command_setup(
-    files: Mapping[str, Content],
+    folder: Folder,
     options: ExecOptions | AgentOptions,
     program: str | None = None,
     *,
@@ -55,16 +66,20 @@ async def command_setup(
     """`program` is the file that is to be run, if that is known."""
     env, environment = zone_variable() | dict(options.get("env", {})), None
     if is_python or options.get("packages") or options.get("python"):
-        script = files[program] if is_python and program else None
+        script = folder.files[program] if is_python and program else None
         found = await asyncio.to_thread(
             _requirements, script, project_of(options), options, with_dev_group
         )
         environment = found.environment
         add_python_path(env, found.python_path)
     with readable():
-        executable = [name for name in files if name == program or is_executable(files[name])]
+        modes = {name: local_mode(folder.files[name]) for name in sorted(folder.files)}
+    for name in folder.empty_folders:
+        check_name(name)
     return CommandSetup(
-        executable=tuple(sorted(executable)),
+        executable=tuple(name for name in modes if name == program or may_run(modes[name])),
+        private=tuple(name for name in modes if is_private(modes[name])),
+        empty_folders=tuple(folder.empty_folders),
         env=dict(sorted(env.items())),
         environment=environment,
         labels=names_of(options.get("on", ())),

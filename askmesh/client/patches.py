@@ -8,11 +8,12 @@ from pathlib import Path
 
 from askmesh.client.git_diff import Version, file_diff
 from askmesh.client.gitignore import IgnoreRules
-from askmesh.client.inputs import is_executable, readable
+from askmesh.client.inputs import local_mode, readable
 from askmesh.errors import Invalid
 from askmesh.ports import Blobs
 from askmesh.protocol.agent import AgentTask
 from askmesh.protocol.bodies import Body
+from askmesh.protocol.file_modes import may_run
 from askmesh.protocol.folder_changes import DELETED, OUT, CarriedOver, carry_over
 from askmesh.protocol.folders import CHILDREN, FolderChanges, KeptFolder, Origin, WithFolder
 from askmesh.protocol.packs import check_path, unpack_files
@@ -125,13 +126,13 @@ def _patch(start: CarriedOver, sent: Container[str], result: Result, places: _Pl
             patch.left_out.append(name)
             continue
         patched.add(path)
-        old = Version(bytes(given[name]), is_executable(path)) if name in given else None
+        old = Version(bytes(given[name]), may_run(local_mode(path))) if name in given else None
         new = None
         if digest := changes.written.get(name):
             if (content := by_hash.get(digest)) is None:
                 raise Invalid(f"the result lacks the changed file {name!r}")
-            may_run = changes.executable.get(name, bool(old and old.is_executable))
-            new = Version(bytes(content), may_run)
+            is_executable = changes.executable.get(name, bool(old and old.is_executable))
+            new = Version(bytes(content), is_executable)
         if diff := file_diff(path.relative_to(places.top).as_posix(), old, new):
             diffs.append(diff)
             patch.changed.append(name)

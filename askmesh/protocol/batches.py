@@ -48,6 +48,9 @@ def items_of(batch: Result) -> list[Result]:
     for path, content in batch.files.items():
         folder, _, inner = path.partition("/")
         files.setdefault(folder, {})[inner] = content
+    folders: dict[str, list[str]] = {}
+    for folder, _, inner in (path.partition("/") for path in batch.empty_folders):
+        folders.setdefault(folder, []).append(inner)
     total_weight = sum(item.fuel_used + 1 for item, _ in entries)
     results, weight, shared, shared_paid = [], 0, 0, 0
     for index, (item, output) in enumerate(entries):
@@ -70,7 +73,8 @@ def items_of(batch: Result) -> list[Result]:
                 stderr=item.stderr,
                 exit_code=item.exit_code,
                 files=own,
-                modes={one: mode for one in own if (mode := batch.modes.get(f"{index}/{one}"))},
+                stats={one: stat for one in own if (stat := batch.stats.get(f"{index}/{one}"))},
+                empty_folders=tuple(folders.get(str(index), ())),
                 profile=batch.profile,
                 warning=batch.warning,
                 pins=batch.pins,
@@ -131,7 +135,8 @@ def stopped_item(batch: Result) -> Result:
             return replace(item, status=batch.status, error=batch.error, fuel_used=batch.fuel_used)
     error = batch.error or _NO_RESULT
     status = batch.status if batch.error else "failed"
-    return replace(batch, status=status, error=error, output=b"", files={}, modes={})
+    batch = replace(batch, output=b"", files={}, stats={}, empty_folders=())
+    return replace(batch, status=status, error=error)
 
 
 def with_extra(result: Result, msat: int) -> Result:

@@ -50,6 +50,9 @@ class CommandSetup(HardwareTask):
     executor: Literal["native"] = "native"
     executable: Annotated[tuple[Argument, ...], MaxLen(MAX_FILES)] = ()
     """The paths in the folder that may be run."""
+    private: Annotated[tuple[Argument, ...], MaxLen(MAX_FILES)] = ()
+    """Those that only their owner may read."""
+    empty_folders: Annotated[tuple[Argument, ...], MaxLen(MAX_FILES)] = ()
     env: Variables = {}
     environment: Environment | None = None
     """Its `python` and its packages' commands come first on the PATH."""
@@ -98,18 +101,21 @@ class ItemCommand(NamedTuple):
     stdin: bytes | memoryview = b""
     files: bytes | memoryview = b""
     """A pack, laid over the job's files."""
+    mode: int = 0o644
+    """Of those files."""
 
 
-class _ItemArgv(Wire):
+class _ItemHeader(Wire):
     argv: Argv
+    mode: Count = 0o644
 
 
 def pack_commands(commands: Iterable[ItemCommand]) -> bytes:
-    """Three entries for each: its arguments as JSON, its standard input, and its files."""
+    """Three entries for each: its arguments and mode as JSON, its standard input, and its files."""
     return pack(
         ("", part)
         for one in commands
-        for part in (_ItemArgv(argv=one.argv).encode(), one.stdin, one.files)
+        for part in (_ItemHeader(argv=one.argv, mode=one.mode).encode(), one.stdin, one.files)
     )
 
 
@@ -117,7 +123,8 @@ def unpack_commands(data: bytes | memoryview) -> list[ItemCommand]:
     parts = [part for _, part in unpack(data)]
     if len(parts) % 3:
         raise Invalid("the batch's last command is cut short")
+    headers = (_ItemHeader.decode_whole(bytes(part)) for part in parts[::3])
     return [
-        ItemCommand(_ItemArgv.decode_whole(bytes(argv)).argv, stdin, files)
-        for argv, stdin, files in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+        ItemCommand(header.argv, stdin, files, header.mode)
+        for header, stdin, files in zip(headers, parts[1::3], parts[2::3], strict=True)
     ]

@@ -1,12 +1,15 @@
 """Turns a proof into a result, checking every signature, hash, depth and sum in its tree."""
 
+import stat
 from collections.abc import Awaitable, Callable, Iterator
+from itertools import starmap
 from typing import NamedTuple
 
 from askmesh.errors import Invalid
 from askmesh.limits import MAX_BODY_BYTES, MAX_DOCUMENT_BYTES, MAX_OUTPUT_BYTES, MAX_TREE_JOBS
 from askmesh.protocol.asks import Ask, job_of, read_ask
 from askmesh.protocol.bodies import Body
+from askmesh.protocol.file_modes import FileStat
 from askmesh.protocol.jobs import Job, Parent, bill_msat, cost_msat
 from askmesh.protocol.nostr.events import Kind
 from askmesh.protocol.packs import unpack_files
@@ -72,7 +75,12 @@ class TreeChecker:
         _enforce(parsed, _report_rules(parsed, report, children))
         files = unpack_files(await self._bytes(report.files)) if report.files else {}
         may_run = report.changes.executable if report.changes else {}
-        modes = dict.fromkeys(filter(may_run.get, may_run), 0o755) | report.modes
+        stats = dict.fromkeys(filter(may_run.get, may_run), FileStat(0o755))
+        if not job.task_type.can_be_replayed:  # a rerun does not check them
+            stats.update(zip(files, starmap(FileStat, report.stats), strict=False))
+        folders = [path for path, one in stats.items() if one.mode & stat.S_IFDIR]
+        for path in folders:
+            del files[path]
         return Result(
             id=job.id,
             executor=job.executor,
@@ -89,7 +97,8 @@ class TreeChecker:
             stderr=report.stderr,
             exit_code=report.exit_code,
             files={path: bytes(content) for path, content in files.items()},
-            modes={path: mode for path, mode in modes.items() if path in files},
+            stats={path: one for path, one in stats.items() if path in files},
+            empty_folders=tuple(folders),
             profile=receipt.profile,
             verdicts=report.verdicts,
             usage=report.usage,

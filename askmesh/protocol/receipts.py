@@ -8,7 +8,7 @@ import hmac
 import secrets
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Le, MaxLen
+from annotated_types import MaxLen
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from pydantic_core import to_json
@@ -18,11 +18,22 @@ from askmesh.limits import KIB, MAX_CHILDREN, MAX_FILES, MAX_STDERR_BYTES, RECEI
 from askmesh.protocol.bodies import Body
 from askmesh.protocol.chat import Reply, Usage
 from askmesh.protocol.environments import Pins
-from askmesh.protocol.folders import FilePath, FolderChanges
+from askmesh.protocol.folders import FolderChanges
 from askmesh.protocol.nostr.events import PROTOCOL, Event, Kind, sign, sign_private
 from askmesh.protocol.nostr.keys import Keys
 from askmesh.protocol.reports import Failure, Step, Verdict
-from askmesh.protocol.wire import Fuel, Hex32, Msat, Rate, Reason, TradeId, Wire, for_relays, sha256
+from askmesh.protocol.wire import (
+    Count,
+    Fuel,
+    Hex32,
+    Msat,
+    Rate,
+    Reason,
+    TradeId,
+    Wire,
+    for_relays,
+    sha256,
+)
 from askmesh.structs import Struct
 
 _MAX_QUOTED_BYTES = 32 * KIB
@@ -74,8 +85,8 @@ class Report(Wire):
     children: Annotated[tuple[Proof, ...], MaxLen(MAX_CHILDREN)] = ()
     pins: Pins = ()
     changes: FolderChanges | None = None
-    modes: Annotated[dict[FilePath, Annotated[int, Ge(0), Le(0o777)]], MaxLen(MAX_FILES)] = {}
-    """The permissions of those `files` that are executable, or private to their owner."""
+    stats: Annotated[tuple[tuple[Count, Count], ...], MaxLen(MAX_FILES)] = ()
+    """A command's `FileStat` for each entry of `files`. An entry may be an empty folder."""
 
 
 class Delivery(Struct):

@@ -5,6 +5,7 @@ from dataclasses import field
 from typing import Any
 
 from askmesh.protocol.chat import Reply, Usage
+from askmesh.protocol.file_modes import FileStat
 from askmesh.protocol.folders import FolderChanges
 from askmesh.protocol.reports import Failure, Status, Step, Verdict
 from askmesh.protocol.wire import sha256
@@ -36,8 +37,10 @@ class Result(Struct):
     stderr: bytes = b""
     exit_code: int | None = None
     files: dict[str, bytes] = field(default_factory=dict)
-    modes: dict[str, int] = field(default_factory=dict)
-    """The permissions of those `files` that a command left executable, or private to its user."""
+    stats: dict[str, FileStat] = field(default_factory=dict, repr=False)
+    """The `mode` and `modified_us` of those `files` for which the node told them."""
+    empty_folders: tuple[str, ...] = ()
+    """Those that a command made."""
     profile: str = ""
     verdicts: tuple[Verdict, ...] = ()
     usage: Usage | None = None
@@ -88,7 +91,12 @@ class Result(Struct):
             # Version 0.1.0 refuses a bundle whose result has any field that it does not know.
             **({"warning": self.warning} if self.warning else {}),
             **({"pins": list(self.pins)} if self.pins else {}),
-            **({"modes": self.modes} if self.modes else {}),
+            **(
+                {"modes": {path: one.mode for path, one in self.stats.items()}}
+                if self.stats
+                else {}
+            ),
+            **({"empty_folders": list(self.empty_folders)} if self.empty_folders else {}),
             "output": output,
             "output_sha256": self.output_sha256,
             "fuel_used": self.fuel_used,

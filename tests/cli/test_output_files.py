@@ -4,6 +4,7 @@ import pytest
 
 from askmesh import AskmeshError
 from askmesh.cli.output_files import save_files
+from askmesh.protocol.file_modes import FileStat
 from tests.support.disks import files_limited_to
 from tests.support.files import tree
 
@@ -41,7 +42,11 @@ def test_a_job_cannot_plant_a_hook_in_the_users_repository(tmp_path):
     tree(tmp_path, {".git/HEAD": "mine"})
     with pytest.raises(AskmeshError, match="from where git runs code"):
         save_files(
-            {"a": b"new", hook: b"new"}, tmp_path, force=True, job_id="", modes={hook: 0o755}
+            {"a": b"new", hook: b"new"},
+            tmp_path,
+            force=True,
+            job_id="",
+            stats={hook: FileStat(0o755)},
         )
     assert contents(tmp_path) == {"HEAD": b"mine"}
     for _ in range(2):

@@ -7,7 +7,15 @@ from pathlib import Path
 from askmesh.client.batch.batching import BATCH_FUEL, Batcher, BatchInput, NameTaken
 from askmesh.client.batch.placeholders import fill, input_path, names_input, refuse_unsupported
 from askmesh.client.folders import is_same
-from askmesh.client.inputs import Content, check_name, modified_us, put_input, read_content
+from askmesh.client.inputs import (
+    Content,
+    check_name,
+    local_mode,
+    modified_us,
+    put_input,
+    read_content,
+    readable,
+)
 from askmesh.client.tasks import TaskDraft
 from askmesh.client.terms import callers_fault
 from askmesh.client.uploads import Uploads
@@ -19,6 +27,8 @@ from askmesh.protocol.bodies import Body
 from askmesh.protocol.native import ItemCommand, NativeTask, pack_commands
 from askmesh.protocol.packs import pack
 from askmesh.protocol.results import Result
+
+_ABOUT_FILES = ("executable", "private", "empty_folders", "file_times")
 
 
 class NativeBatcher(Batcher):
@@ -47,7 +57,7 @@ class NativeBatcher(Batcher):
         """It only resolves the packages. Its key then gives a rerun the same versions."""
         if not (self._environment and self._environment.requirements):
             return None
-        no_folder = {"files": None, "executable": (), "file_times": ()}
+        no_folder = {"files": None} | dict.fromkeys(_ABOUT_FILES, ())
         task = self._task.model_copy(update={"argv": ("python", "-c", ""), "env": {}, **no_folder})
         return TaskDraft(task, f"packages for {self.order.label[:80]}")
 
@@ -91,7 +101,9 @@ class NativeBatcher(Batcher):
         if not is_same(self._template.shared.get(path, content), content):
             raise NameTaken(path)
         argv = fill(self._task.argv, path, index + 1)
-        return pack_commands([ItemCommand(argv, files=pack([(path, data)]))])
+        with readable():
+            mode = local_mode(content)
+        return pack_commands([ItemCommand(argv, files=pack([(path, data)]), mode=mode)])
 
     async def _task_fields(self, batch: Sequence[BatchInput]) -> dict[str, object]:
         items = batch[0].data

@@ -56,6 +56,7 @@ class NativeExecutor(NodeExecutor):
             limits = stack.enter_context(host.reserve(task))
             limits = replace(limits, timeout_s=timeout_s, network=task.network)
             job = NativeJob(commands, limits, files, task.executable, task.env, task.file_times)
+            job = replace(job, private=task.private, empty_folders=task.empty_folders)
             if task.environment:
                 building = host.environment(task.environment, context)
                 built = await stack.enter_async_context(building)

@@ -17,7 +17,8 @@ class Command:
     argv: Sequence[str]
     stdin: Source = b""
     files: Source = b""  # a pack, laid over the job's files
-    modified_us: int = 0  # of those files
+    mode: int = 0o644  # of those files
+    modified_us: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,5 +44,7 @@ class NativeJob:
     env: Mapping[str, str] = field(default_factory=dict)
     file_times: Sequence[int] = ()  # as a task lists them, for the folder once it has the changes
     mounts: Sequence[Path] = ()  # absolute, shown read-only; under root, readable by all
+    private: Collection[str] = ()
+    empty_folders: Sequence[str] = ()
     changes: Sequence[Source] | None = None
     """Made to `files` first. What comes back is then the command's own changes, in that form."""

@@ -29,7 +29,7 @@ def require_command(endings: Sequence[CommandEnding]) -> None:
 def keep_single(job: NativeJob, ending: CommandEnding, outcome: Outcome) -> JobFailed | None:
     outcome.output, outcome.files = bytes(ending.stdout), bytes(ending.files) or None
     outcome.stderr, outcome.exit_code = ending.stderr, ending.exit_code
-    outcome.modes = ending.modes
+    outcome.stats = ending.stats
     return _error(job, ending)
 
 
@@ -42,7 +42,7 @@ def keep_batch(
     """
     entries: list[tuple[str, memoryview]] = []
     files: list[tuple[str, memoryview]] = []
-    modes: dict[str, int] = {}
+    stats: list[tuple[int, int]] = []
     size, error = 0, None
     for index, ending in enumerate(endings):
         error = _error(job, ending)
@@ -65,10 +65,10 @@ def keep_batch(
             break
         entries.append((name, ending.stdout))
         files += fitting
-        own = {f"{index}/{path}": mode for path, mode in ending.modes.items()}
-        modes |= {path: own[path] for path, _ in fitting if path in own}
+        own = dict(zip((path for path, _ in named), ending.stats, strict=True))
+        stats += [own[path] for path, _ in fitting]
     outcome.output, outcome.files = pack(entries), pack(files) or None
-    outcome.modes = modes
+    outcome.stats = tuple(stats)
     is_stopped = endings[0].limit == "stopped"
     return error if is_stopped or not entries else None
 

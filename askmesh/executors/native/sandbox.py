@@ -16,12 +16,12 @@ from askmesh.errors import Invalid
 from askmesh.executors.confinement.bubblewrap import PACKAGE, confined
 from askmesh.executors.confinement.seccomp import system_call_filter
 from askmesh.executors.mapped_files import map_file, view_of
-from askmesh.executors.native.jobs import NativeJob, Source
-from askmesh.executors.native.supervisor.messages import Instructions, Span
+from askmesh.executors.native.jobs import Command, NativeJob, Source
+from askmesh.executors.native.supervisor.messages import Instructions, Item, Span
 from askmesh.executors.native.supervisor.trees import empty
 from askmesh.executors.native.view import job_environment, job_user, job_view
 from askmesh.limits import KIB, MAX_BATCH_ITEMS
-from askmesh.protocol.packs import unpack_files
+from askmesh.protocol.packs import check_path, unpack_files
 
 FOLDER_PREFIX = "job-"
 _EXIT_WAIT_S = 30
@@ -68,13 +68,12 @@ class JobSandbox:
         self._launch = self._stack.enter_context(launch)
         limits = job.limits
         instructions = Instructions(
-            items=[
-                (list(one.argv), self._span(one.stdin), self._span(one.files), one.modified_us)
-                for one in job.commands
-            ],
+            items=list(map(self._item, job.commands)),
             files=self._span(job.files),
             changes=None if job.changes is None else [self._span(one) for one in job.changes],
             executable=frozenset(job.executable),
+            private=frozenset(job.private),
+            empty_folders=list(job.empty_folders),
             file_times=tuple(job.file_times),
             env=job_environment(job, streamed=stream),
             mounts=[str(path) for path in view.read_only],
@@ -95,6 +94,10 @@ class JobSandbox:
         self._spool.flush()
         self._instructions.write(marshal.dumps(tuple(instructions)))
         self._instructions.seek(0)
+
+    def _item(self, command: Command) -> Item:
+        stdin, files = self._span(command.stdin), self._span(command.files)
+        return list(command.argv), stdin, files, command.mode, command.modified_us
 
     def start(self) -> None:
         """Call it from the event loop: the sandbox dies with the thread that starts it."""
@@ -157,5 +160,7 @@ def _check(job: NativeJob) -> None:
     for command in job.commands:
         if not command.argv or not command.argv[0] or "\0" in "".join(command.argv):
             raise Invalid("a command is empty, or holds a zero byte")
+    for path in job.empty_folders:
+        check_path(path)
     for source in (job.files, *(command.files for command in job.commands)):
         unpack_files(view_of(source))

@@ -81,7 +81,7 @@ async def _report(blobs: Blobs, outcome: Outcome, children: tuple[Proof, ...]) -
         stderr=outcome.stderr[-MAX_STDERR_BYTES:],
         exit_code=outcome.exit_code,
         files=await blobs.put(outcome.files) if outcome.files else None,
-        modes=outcome.modes,
+        stats=outcome.stats,
         trace=tuple(outcome.trace),
         verdicts=tuple(outcome.verdicts),
         usage=outcome.usage,

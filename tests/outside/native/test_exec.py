@@ -141,6 +141,45 @@ def test_a_file_that_a_job_keeps_private_comes_back_private(mesh, each):
     assert modes == {"open": 0o644, "closed": 0o600, "key": 0o600, "go": 0o700}
 
 
+def test_private_inputs_and_what_lies_in_a_private_folder_stay_private(mesh):
+    for name in ("shared", "input"):
+        write(Path(name), name).chmod(0o600)
+    script = 'gzip shared "$1"; mkdir -m 700 closed; echo > closed/inner'
+    given = ("--file", "shared", "--each", "input", "--out", "out")
+    mesh.run("exec", *given, "--", "sh", "-c", script, "sh", "{}")
+    modes = {name: Path("out", name).stat().st_mode & 0o777 for name in listing("out")}
+    assert modes == dict.fromkeys(["closed/inner", "input.gz", "shared.gz"], 0o600)
+
+
+def test_a_packed_git_repository_works_there_and_back(mesh):
+    make = "git init -q r; cd r; git -c user.name=a -c user.email=a@b commit -qm One --allow-empty"
+    mesh.run("exec", "--out", "out", "--", "sh", "-c", f"{make}; git gc -q")
+    log = ("git", "log", "--format=%s")
+    assert subprocess.check_output(log, cwd="out/r") == b"One\n"
+    said, notes = mesh.run("exec", "--file", "out/r/.git", "--out", "none", "--", *log)
+    assert said == "One\n" and "No file was made" in notes
+
+
+@pytest.mark.parametrize("each", [(), ("--each", "p/input")])
+def test_a_folder_whose_files_stay_behind_is_there_and_a_new_one_comes_back(mesh, each):
+    write(Path("p/logs/.gitkeep"), ""), write(Path("p/input"), "")
+    script = ("sh", "-c", "test -d logs && mkdir -p a/b /out/c __pycache__", "sh", "{}")
+    mesh.run("exec", "--project", "p", *each, "--out", "out", "--", *script)
+    assert sorted(map(str, Path("out").rglob("*"))) == ["out/a", "out/a/b", "out/c"]
+
+
+def test_new_files_come_back_with_their_times_and_replacements_in_their_order(mesh):
+    def dates(text):
+        script = f"echo {text} | tee a z; touch -d@200 a; touch -d@100 z"
+        mesh.run("exec", "--out", "out", "--force", "--", "sh", "-c", script)
+        return [Path("out", name).stat().st_mtime_ns for name in "za"]
+
+    assert dates("first") == [100 * 10**9, 200 * 10**9]
+    built_ns = write(Path("built"), "from the first").stat().st_mtime_ns
+    z_ns, a_ns = dates("second")
+    assert built_ns < z_ns < a_ns
+
+
 def test_what_a_job_writes_is_newer_than_a_file_from_a_clock_that_runs_ahead(mesh):
     os.utime(write(Path("p/ahead"), "1"), (0, 4 * 10**9))
     os.utime(write(Path("p/old"), "1"), (0, 10**9))

@@ -52,7 +52,8 @@ async def test_executable_files_are_named_also_if_only_their_mode_changed(run):
     script = "echo 1 > a; echo 2 > /out/a; echo 3 > plain; chmod +x a given; ln -s a link; touch go"
     ending = await run(script, files=pack([("given", b"g"), ("go", b"")]), executable={"go"})
     assert set(files(ending)) == {"a", "in/a", "given", "link", "plain"}
-    assert set(ending.modes) == {"in/a", "given", "link"}
+    modes = {path: mode for path, (mode, _) in zip(files(ending), ending.stats, strict=True)}
+    assert {path for path in modes if modes[path] == 0o755} == {"in/a", "given", "link"}
 
 
 @pytest.mark.parametrize(

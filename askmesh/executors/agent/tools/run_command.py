@@ -80,6 +80,7 @@ async def _run(
         command = Command(asked.argv, asked.input.encode())
         job = NativeJob([command], limits, given, folder.executable, setup.env)
         job = replace(job, changes=changes, file_times=folder.times(folder.files))
+        job = replace(job, private=setup.private, empty_folders=setup.empty_folders)
         if setup.environment:
             built = await stack.enter_async_context(host.environment(setup.environment, context))
             job = replace(job, env=built.variables_with(setup.env), mounts=built.mounts)

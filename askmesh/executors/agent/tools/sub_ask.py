@@ -111,7 +111,9 @@ async def _agent(asked: SubAsk, call: RunningCall) -> AgentTask:
     files, commands = await _chosen(asked, call), None
     if RUN_COMMAND in tools and (setup := call.state.task.commands):
         executable = tuple(sorted(files.keys() & call.state.files.folder.executable))
-        commands = setup.model_copy(update={"executable": executable})
+        private = tuple(sorted(files.keys() & set(setup.private)))
+        own = {"executable": executable, "private": private, "empty_folders": ()}
+        commands = setup.model_copy(update=own)
     return AgentTask(
         task=asked.task,
         context=await _input_text(asked, call),

@@ -3,7 +3,9 @@
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from askmesh.executors.mapped_files import map_file
@@ -20,9 +22,10 @@ from askmesh.executors.native.supervisor.messages import (
 from askmesh.executors.native.supervisor.trees import TreeEntry, empty, remove, walk
 from askmesh.executors.program_changes import changes_made, is_cache
 from askmesh.executors.result_files import result_files
-from askmesh.limits import KIB
+from askmesh.limits import KIB, MAX_FILE_TIME_US
+from askmesh.protocol.file_modes import is_private, may_run, mode_for, plain_mode
 from askmesh.protocol.file_times import SECOND_US, not_after, times_by_path
-from askmesh.protocol.folder_changes import EXECUTABLE, PLAIN, WRITTEN, Change
+from askmesh.protocol.folder_changes import EXECUTABLE, PLAIN, WRITTEN, Change, parents
 
 _MAP_ABOVE_BYTES = 256 * KIB  # a mapping holds a descriptor, so small files are read instead
 _FOLDER_MODE = 0o755
@@ -35,14 +38,16 @@ class Returned(NamedTuple):
     left_out: str | None
     """Why a file does not come back, which fails the job."""
     lost_links: list[str]
-    modes: Mapping[str, int] = {}
+    stats: tuple[tuple[int, int], ...] = ()
 
 
 class JobFolder:
     """Shared files stay in place from item to item, unless an item touches them."""
 
     def __init__(self, instructions: Instructions, shared: Files) -> None:
+        self._instructions = instructions
         self._executable = instructions.executable
+        self._own_mode = 0o644
         self._mounts = frozenset(instructions.mounts)
         self._shared = shared
         self._given: Files = {}
@@ -58,47 +63,81 @@ class JobFolder:
     def prepare(self, index: int, own: Files) -> None:
         """For that item, whose `own` files are laid over the shared ones."""
         files = self._shared | own
+        self._own_mode = plain_mode(self._instructions.items[index][-2])
         for root in (OUT, TMP, HOME, SHARED_MEMORY):
             empty(root, self._mounts)
         for root in ON_DISK:
             os.chmod(root, _FOLDER_MODE)
         kept: dict[str, tuple[int, ...]] = {}
-        parents: set[str] = set()
+        folders: set[str] = set()
         for entry in walk(FOLDER):
             path = entry.path[len(FOLDER) + 1 :]
             if self._untouched(path, entry) and files.get(path) is self._given[path]:
                 kept[path] = self._stamps[path]
-            elif path not in parents:
+            elif path not in folders:
                 remove(entry)
                 continue
             elif stat.S_IMODE(entry.status.st_mode) != _FOLDER_MODE:
                 os.chmod(entry.name, _FOLDER_MODE, dir_fd=entry.parent_fd)
-            parents.add(path.rpartition("/")[0])
+            folders.add(path.rpartition("/")[0])
         self._given, self._stamps = files, kept
         for path in files.keys() - kept.keys():
-            self._write(path, parents, self._times_us[path if path in self._shared else index])
+            self._write(path, folders, self._times_us[path if path in self._shared else index])
+        for path in self._instructions.empty_folders:
+            with suppress(FileExistsError, NotADirectoryError):  # a file has taken its place
+                os.makedirs(path)
 
     def results(self) -> Returned:
         self._unnamed, self._links = None, LinkTargets()
         given = dict(self._given)
-        special: dict[int, tuple[memoryview, int]] = {}  # by identity: a file may get another name
+
+        @cache
+        def given_folders() -> set[str]:
+            empty = self._instructions.empty_folders
+            return {*empty, *(one for path in (*self._given, *empty) for one in parents(path))}
+
+        statuses: dict[int, tuple[memoryview, str, os.stat_result]] = {}
+        """By identity, since a file may get another name."""
 
         def listing(root: str) -> Iterator[tuple[str, memoryview]]:
-            for path, entry in self._files(root):
-                if root == FOLDER and self._untouched(path, entry):
+            for path, entry in self._files(root, with_folders=True):
+                mode = entry.status.st_mode
+                if stat.S_ISDIR(mode):
+                    if root == FOLDER and path in given_folders():
+                        continue
+                    content = memoryview(b"")
+                elif root == FOLDER and self._untouched(path, entry):
                     continue
-                content, mode = _read(entry), entry.status.st_mode & 0o777 | stat.S_IRUSR
-                is_private, may_run = not mode & 0o077, mode & stat.S_IXUSR
-                if is_private or may_run:
-                    special[id(content)] = content, mode
-                    if root == FOLDER and (is_private or path not in self._executable):
-                        given.pop(path, None)  # such a `chmod` alone is a change
+                else:
+                    content = _read(entry)
+                if root == FOLDER and self._has_new_mode(path, mode):
+                    given.pop(path, None)
+                statuses[id(content)] = content, entry.path, entry.status
                 yield path, content
 
         files, error = result_files(listing(OUT), listing(FOLDER), given)
-        modes = {path: special[id(one)][1] for path, one in files.items() if id(one) in special}
+        stats = tuple(self._stat(*statuses[id(content)][1:]) for content in files.values())
         left_out = error.message if error else self._unnamed
-        return Returned(files, left_out, self._links.lost, modes)
+        return Returned(files, left_out, self._links.lost, stats)
+
+    def _given_mode(self, path: str) -> int:
+        if path not in self._shared:
+            return self._own_mode
+        is_closed = path in self._instructions.private
+        return mode_for(executable=path in self._executable, private=is_closed)
+
+    def _has_new_mode(self, path: str, mode: int) -> bool:
+        """Of a kind that `--out` follows, so that such a `chmod` alone is a change."""
+        old = self._given_mode(path)
+        return may_run(mode) > may_run(old) or is_private(mode) > is_private(old)
+
+    def _stat(self, place: str, status: os.stat_result) -> tuple[int, int]:
+        """A file is as private as the folders that it is in."""
+        mode, closed = status.st_mode & 0o777 | stat.S_IRUSR, self._links.private_folders
+        if closed and not closed.isdisjoint(parents(place)):
+            mode &= 0o700
+        modified_us = min(max(0, status.st_mtime_ns // 1000), MAX_FILE_TIME_US)
+        return mode | stat.S_IFDIR * stat.S_ISDIR(status.st_mode), modified_us
 
     def changes(self) -> Returned:
         """Like `results`, for a folder that outlasts the command: see `folder_changes`.
@@ -118,10 +157,9 @@ class JobFolder:
         return Returned(entries, error.message if error else self._unnamed, self._links.lost)
 
     def _mark(self, path: str, entry: TreeEntry) -> str:
-        may_run = bool(entry.status.st_mode & stat.S_IXUSR)
-        if may_run == (path in self._executable):
+        if may_run(entry.status.st_mode) == (path in self._executable):
             return WRITTEN
-        return EXECUTABLE if may_run else PLAIN
+        return PLAIN if path in self._executable else EXECUTABLE
 
     def _write(self, path: str, existing: set[str], modified_us: int) -> None:
         parent = OUT if path.startswith("/") else ""
@@ -130,7 +168,7 @@ class JobFolder:
             if parent not in existing:
                 os.mkdir(parent)
                 existing.add(parent)
-        mode = 0o755 if path in self._executable else 0o644
+        mode = self._given_mode(path)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(self._given[path])
         os.utime(path, ns=(modified_us * 1000, modified_us * 1000))
@@ -139,8 +177,10 @@ class JobFolder:
     def _untouched(self, path: str, entry: TreeEntry) -> bool:
         return self._stamps.get(path) == _stamp(entry.status)
 
-    def _files(self, root: str, prefix: str = "") -> Iterator[tuple[str, TreeEntry]]:
-        for entry in self._links.files_under(root):
+    def _files(
+        self, root: str, prefix: str = "", *, with_folders: bool = False
+    ) -> Iterator[tuple[str, TreeEntry]]:
+        for entry in self._links.files_under(root, with_empty_folders=with_folders):
             path = prefix + entry.path[len(root) + 1 :]
             try:
                 path.encode()

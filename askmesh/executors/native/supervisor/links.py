@@ -12,6 +12,7 @@ from functools import cached_property
 from askmesh.executors.native.supervisor.messages import FOLDER, OUT
 from askmesh.executors.native.supervisor.trees import TreeEntry, walk
 from askmesh.limits import MAX_FILES
+from askmesh.protocol.file_modes import is_private
 
 _SHOWN_LINKS = 5
 _MAX_DEPTH = 40  # of linked folders, as in the kernel
@@ -22,15 +23,22 @@ class LinkTargets:
 
     def __init__(self) -> None:
         self.lost: list[str] = []
+        self.private_folders: set[str] = set()
         self._copies = 0
 
-    def files_under(self, root: str) -> Iterator[TreeEntry]:
-        links = []
+    def files_under(self, root: str, *, with_empty_folders: bool) -> Iterator[TreeEntry]:
+        links, last = [], ""
         for entry in walk(root):
             if stat.S_ISREG(entry.status.st_mode):
                 yield entry
             elif stat.S_ISLNK(entry.status.st_mode):
                 links.append(entry.path)
+            elif stat.S_ISDIR(entry.status.st_mode):
+                if is_private(entry.status.st_mode):
+                    self.private_folders.add(entry.path)
+                if with_empty_folders and not last.startswith(f"{entry.path}/"):
+                    yield entry
+            last = entry.path
         for link in links:
             yield from self._copies_for(link, link, ())
 

@@ -4,7 +4,6 @@ import marshal
 import os
 import select
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
@@ -74,7 +73,7 @@ class JobSupervisor:
         apply_changes(shared, map(self._input, changes or ()))
         folder = JobFolder(self._instructions, shared)
         shared_bytes = usage.given_disk_bytes(shared)
-        for index, (argv, stdin, pack, _) in enumerate(self._instructions.items):
+        for index, (argv, stdin, pack, *_) in enumerate(self._instructions.items):
             if index and (self._stop.poll(0) or time.monotonic() > self._deadline):
                 return
             own = unpack_files(self._input(pack))
@@ -95,7 +94,7 @@ class JobSupervisor:
                 self._send(CPU, self._cpu_s)
                 return
             assert process.status is not None
-            self._report(process.status, True, limit, cpu_s, returned.left_out, returned.modes)
+            self._report(process.status, True, limit, cpu_s, returned.left_out, returned.stats)
             if not fits:
                 return
 
@@ -147,7 +146,7 @@ class JobSupervisor:
         is_missing = isinstance(error, FileNotFoundError)
         cause = what_is_missing(program) if is_missing else error
         self._stderr = f"{cause}\n".encode(errors="replace")
-        self._report(127 if is_missing else 126, False, None, 0.0, None, {})
+        self._report(127 if is_missing else 126, False, None, 0.0, None, ())
 
     def _report(
         self,
@@ -156,14 +155,14 @@ class JobSupervisor:
         limit: Limit | None,
         cpu_s: float,
         left_out: str | None,
-        modes: Mapping[str, int],
+        stats: tuple[tuple[int, int], ...],
     ) -> None:
         """Sends where the item's output and files end, and the start of its `CommandEnding`."""
         self._stdout.flush()
         self._files.flush()
         ends = min(self._stdout_bytes, MAX_OUTPUT_BYTES), self._files_bytes
         exit_code, signal = (status, None) if status >= 0 else (None, -status)
-        fields = exit_code, signal, started, limit, cpu_s, self._stderr, left_out, dict(modes)
+        fields = exit_code, signal, started, limit, cpu_s, self._stderr, left_out, stats
         self._send(ENDED, self._cpu_s, *ends, *fields)
 
     def _send(self, *message: object) -> None:

@@ -15,6 +15,7 @@ CPU_INTERVAL_S = 0.1
 
 Limit = Literal["memory", "processes", "disk", "time", "output", "stopped"]
 Span = tuple[int, int, int]  # a descriptor, and where the bytes start and end in it
+Item = tuple[list[str], Span, Span, int, int]  # the fields of a `Command`
 
 
 def framed(*message: object) -> bytes:
@@ -23,10 +24,12 @@ def framed(*message: object) -> bytes:
 
 
 class Instructions(NamedTuple):
-    items: list[tuple[list[str], Span, Span, int]]  # the fields of a `Command`
+    items: list[Item]
     files: Span
     changes: list[Span] | None
     executable: frozenset[str]
+    private: frozenset[str]
+    empty_folders: list[str]
     file_times: tuple[int, ...]
     env: dict[str, str]
     mounts: list[str]
@@ -55,6 +58,6 @@ class CommandEnding(NamedTuple):
     cpu_s: float
     stderr: bytes  # its end
     left_out: str | None  # why a file did not come back
-    modes: dict[str, int]  # as in a `Report`
+    stats: tuple[tuple[int, int], ...]  # as in a `Report`
     stdout: memoryview
     files: memoryview  # a pack
