@@ -42,7 +42,10 @@ class PatchFile:
             say(f"Not in the patch ({why}): {names}")
         if patch.dropped:
             names = first_names(patch.dropped, _SHOWN_NAMES)
-            say(f"You have edited these, so earlier turns' changes to them are not in it: {names}")
+            say(f"Your own versions have replaced earlier turns' changes to: {names}")
+        if patch.unsent:
+            names = first_names(patch.unsent, _SHOWN_NAMES)
+            say(f"It may not apply, since these have changed here and were not sent: {names}")
         elsewhere = f"{get_command(handle.id)} --patch ANOTHER"
         start = self._check(f"The result is kept: {elsewhere}")
         if start and not patch.changed:
@@ -78,6 +81,6 @@ class PatchFile:
 
     def _apply_command(self, top: Path) -> str:
         """Anywhere but at the top, git fails, or silently skips what is outside its folder."""
-        if top == Path.cwd():
+        if top == Path.cwd() or not top.is_dir():
             return shlex.join(["git", "apply", str(self.file)])
         return shlex.join(["git", "-C", os.path.relpath(top), "apply", str(self.file.absolute())])

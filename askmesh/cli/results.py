@@ -136,7 +136,7 @@ def summary(client: Client, result: Result) -> str:
     if result.seller:
         line += f", {result.fuel_used:,} fuel, {result.cost_msat:,} msat"
     if result.paid_msat is not None:
-        locked = f", and its seller can still take up to {result.at_risk_msat:,}"
+        locked = f", and a hold of up to {result.at_risk_msat:,} left with its seller"
         line += f" ({result.paid_msat:,} paid{locked if result.at_risk_msat else ''})"
     if result.usage:
         line += f", {result.usage.input_tokens:,} tokens in and {result.usage.output_tokens:,} out"

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from askmesh.client.folders import Folder
 from askmesh.client.inputs import Document, put_files, read_document, read_schema
 from askmesh.client.native_tasks import command_setup
-from askmesh.client.origins import origin_of
+from askmesh.client.origins import origin_of, placed_as_before
 from askmesh.client.tasks import (
     AgentOptions,
     CommandOptions,
@@ -63,14 +63,15 @@ async def agent_draft(
     _check_commands(options, runs_commands=runs_commands)
     history = buyer_driver.purchases.conversations.get(name) if name else b""
     earlier = await asyncio.to_thread(WithFolder.decode, history) if history else WithFolder()
-    folder = await folder_of(options)
-    files = folder.files if folder else {}
+    before = buyer_driver.purchases.conversations.origin(name) if name and earlier.folder else None
+    project, folder = project_of(options), await folder_of(options) or Folder()
+    if project is None:
+        folder = placed_as_before(folder, before)
+    files = folder.files
     commands = packages = None
     if runs_commands:  # a project lists its test runner in its dev group
-        commands = await command_setup(
-            folder or Folder(), options, is_python=True, with_dev_group=True
-        )
-    elif options.get("packages") or options.get("project") is not None:
+        commands = await command_setup(folder, options, is_python=True, with_dev_group=True)
+    elif options.get("packages") or project:
         packages = await _put_packages(uploads, options)
     for body in earlier.bodies:
         await _put_pack_again(buyer_driver, name or "", body)
@@ -86,23 +87,19 @@ async def agent_draft(
         goal=_read(Goal, options.get("goal")),
         conversational=bool(name),
         conversation=await uploads.put(history) if history else None,
-        files=await put_files(uploads, files) if folder else None,
+        files=await put_files(uploads, files) if files or project else None,
+        sends_project=bool(project and earlier.folder),
         **given(options, "context", "max_steps", "profile", "model", "on_flag"),
     )
-    needs_folder = (
-        options.get("project") is not None
-        or not FOLDER_TOOLS.isdisjoint(tools or ())
-        or earlier.folder
-    )
+    needs_folder = project or not FOLDER_TOOLS.isdisjoint(tools or ()) or earlier.folder
     # Quotes inside a text are escaped, so only a key can look like this.
     uses = {FOLDER: needs_folder, PROVENANCE: b'"provenance":' in history}
     features = tuple(feature for feature in uses if uses[feature])
-    task = await with_file_times(task, files, uploads, needs_newer=bool(features))
+    task = await with_file_times(task, folder, uploads, options, needs_newer=bool(features))
     depth, schema = options.get("depth"), options.get("schema")
-    before = buyer_driver.purchases.conversations.origin(name) if name and earlier.folder else None
     origin = None
     with suppress(OSError):  # the current folder may be gone
-        origin = origin_of(project_of(options), folder or Folder(), before)
+        origin = origin_of(project, folder, before)
     draft = TaskDraft(task, "", depth, schema, name, features, toolset=toolset, origin=origin)
     return replace(draft, wants_vision=not task.plan and is_about_images(text, files))
 

@@ -23,6 +23,7 @@ from askmesh.trading.buyer.watcher import Watcher
 if TYPE_CHECKING:
     from askmesh.client.patches import Patch
     from askmesh.protocol.bundles import Bundle
+    from askmesh.protocol.folders import Origin
 
 _CATCH_UP_S = 10.0
 _POLL_S = 0.05  # another process may be the one that hears from the seller
@@ -47,6 +48,7 @@ class Handle:
         model: type[BaseModel] | None = None,
         item: int | None = None,
         reused: bool = False,
+        origin: "Origin | None" = None,
     ) -> None:
         """With an `item`, the result is that of one input of a batch."""
         self.id = job_id
@@ -55,6 +57,7 @@ class Handle:
         """Whether the job was bought by an earlier call with the same key."""
         self._buyer_driver = buyer_driver
         self._model = model
+        self._origin = origin  # a key may have led to a job from another checkout
 
     async def result(self, on_event: Callable[[RunEvent], None] | None = None) -> Result:
         """Wait for the ending."""
@@ -171,10 +174,10 @@ class Handle:
         result, purchase = await self.result(), self._buyer_driver.find(self.id)
         if purchase is None or not purchase.order.job.task_type.keeps_folder:
             raise UsageError(f"job {self.id[:8]} is no agent's, so it has no patch", "Use --out.")
-        if (order := purchase.order).origin is None:
+        if (origin := self._origin or purchase.order.origin) is None:
             raise UsageError(f"job {self.id[:8]} has no folder on this machine", "Use --out.")
         blobs = self._buyer_driver.services.blobs
-        return await make_patch(blobs, order.job.task, result, order.origin)
+        return await make_patch(blobs, purchase.order.job.task, result, origin)
 
     @contextmanager
     def _follow(self) -> Iterator[Watcher]:

@@ -47,7 +47,8 @@ async def submit(
         job_id, earlier = _keyed(trader, key, draft, order, terms)
     if job_id:
         order = replace(order, job=order.job.model_copy(update={"id": job_id}))
-    handle = Handle(buyer_driver, order.job.id, draft.value_type, reused=earlier is not None)
+    reused = earlier is not None
+    handle = Handle(buyer_driver, order.job.id, draft.value_type, None, reused, draft.origin)
     if not handle.reused:
         (start or buyer_driver.start)(order, claim)
         await _wait_until_saved(trader, handle)

@@ -33,6 +33,8 @@ class Patch:
     """
     dropped: list[str] = field(default_factory=list)
     """Files that an earlier turn changed, and of which the buyer has since sent another version."""
+    unsent: list[str] = field(default_factory=list)
+    """Those of `changed` that have another version here, which the conversation has not seen."""
     top: Path = field(default_factory=Path.cwd)
     """The folder in which to apply it."""
 
@@ -49,7 +51,8 @@ async def make_patch(blobs: Blobs, task_body: Body, result: Result, origin: Orig
     kept = task.conversation and WithFolder.decode(await read(task.conversation)).folder
     kept = kept or KeptFolder()
     old, sent = unpack_files(await read(kept.given)), unpack_files(await read(task.files))
-    start = await asyncio.to_thread(carry_over, old, await read(kept.changes), sent)
+    changes = await read(kept.changes)
+    start = await asyncio.to_thread(carry_over, old, changes, sent, is_whole=task.sends_project)
     with readable():
         return await asyncio.to_thread(_patch, start, sent, result, _Places(origin))
 
@@ -92,24 +95,19 @@ class _Places:
         return self._rules[folder]
 
 
-def _applied(
-    start: CarriedOver, sent: Container[str], places: _Places
-) -> dict[str, memoryview | None]:
-    """The changes of earlier turns that this machine has too, though it did not send them again."""
-    applied: dict[str, memoryview | None] = {}
-    for mark, name, content in start.changes:
-        if name in sent or name.startswith(OUT):
-            continue
-        path = places.path(name)
-        if mark == DELETED and not path.is_file():
-            applied[name] = None
-        elif mark != DELETED and path.is_file() and path.read_bytes() == content:
-            applied[name] = content
-    return applied
+def _here(start: CarriedOver, sent: Container[str], places: _Places) -> dict[str, bytes | None]:
+    """The files that earlier turns changed, and that were not sent again, as they are now."""
+    if not places.top.is_dir():
+        return {}
+    names = (name for _, name, _ in start.changes if name not in sent and not name.startswith(OUT))
+    paths = {name: places.path(name) for name in names}
+    return {name: path.read_bytes() if path.is_file() else None for name, path in paths.items()}
 
 
 def _patch(start: CarriedOver, sent: Container[str], result: Result, places: _Places) -> Patch:
-    changes, applied = result.changes or FolderChanges(), _applied(start, sent, places)
+    changes, here = result.changes or FolderChanges(), _here(start, sent, places)
+    carried = {name: None if mark == DELETED else one for mark, name, one in start.changes}
+    applied = {name: carried[name] for name in here if here[name] == carried[name]}
     given = {name: one for name, one in (start.given | applied).items() if one is not None}
     gone = [name for name in applied if name not in changes.written and name not in start.given]
     returned = (*result.files.values(), *(start.given.get(name, b"") for name in changes.written))
@@ -137,4 +135,7 @@ def _patch(start: CarriedOver, sent: Container[str], result: Result, places: _Pl
             diffs.append(diff)
             patch.changed.append(name)
     patch.diff = b"".join(diffs)
+    patch.unsent = [
+        name for name in patch.changed if name in here and here[name] != given.get(name)
+    ]
     return patch

@@ -192,16 +192,18 @@ async def wasm_draft(uploads: Uploads, program: Program, options: RunOptions) ->
         **given(options, "memory_bytes"),
     )
     if folder:
-        task = await with_file_times(task, folder.files, uploads)
+        task = await with_file_times(task, folder, uploads, options)
     return TaskDraft(task, read.name, drawn_seed=secrets.randbits(63) if seed is None else None)
 
 
 async def with_file_times(
-    task: AnyTask, files: Mapping[str, Content], uploads: Uploads, *, needs_newer: bool = False
+    task: AnyTask, folder: Folder, uploads: Uploads, terms: Terms, *, needs_newer: bool = False
 ) -> AnyTask:
-    task = task.model_copy(update={"file_times": local_times(files)})
-    plain = task if needs_newer else task.for_older_nodes()
-    return task if plain is task or await uploads.all_nodes_have(FILE_TIMES) else plain
+    task = task.model_copy(update={"file_times": local_times(folder.files)})
+    if needs_newer or (plain := task.for_older_nodes()) is task:
+        return task
+    is_open = bool(terms.get("open"))
+    return task if await uploads.all_nodes_have(FILE_TIMES, strangers_too=is_open) else plain
 
 
 def project_of(options: FolderOptions) -> Path | None:

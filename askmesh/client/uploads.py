@@ -40,9 +40,12 @@ class Uploads:
             self._unchanging[key] = await self.put(path)
         return self._unchanging[key]
 
-    async def all_nodes_have(self, feature: str) -> bool:
-        await wait_for_offers(self._trader)
-        return self._trader.directory.all_have(feature, self._trader.services.clock.stamp())
+    async def all_nodes_have(self, feature: str, *, strangers_too: bool = False) -> bool:
+        await wait_for_offers(trader := self._trader)
+        if strangers_too:
+            await trader.meet_strangers()
+        stamp = trader.services.clock.stamp()
+        return trader.directory.all_have(feature, stamp, strangers_too=strangers_too)
 
 
 async def wait_for_offers(trader: Trader) -> None:

@@ -187,6 +187,8 @@ class AgentTask(Task):
     marks: Annotated[tuple[ContentMark, ...], MaxLen(MAX_MARKS)] = ()
     """In a child's task: what its parent read in free text, and the user did not say."""
     file_times: FileTimes = ()
+    sends_project: bool = False
+    """Whether `files` holds the conversation's whole project: see `carry_over`."""
     commands: CommandSetup | None = None
     """Asks for `run_command`, which no pattern does."""
     packages: Body | None = None

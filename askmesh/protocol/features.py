@@ -26,7 +26,7 @@ FEATURES = {
     BUYER_TOOLS: "tools that run on the buyer's machine",
     CHAT: "images and the newer fields of a model call",
     DEFINITION: "an agent's instructions, skills and profile from its buyer",
-    FILE_TIMES: "the order of files' times",
+    FILE_TIMES: "the times of files",
     FOLDER: "a folder that an agent can change",
     HISTORY: "a long prompt in parts",
     ITEM_SEEDS: "a seed for each input of a batch",

@@ -47,11 +47,15 @@ class CarriedOver(NamedTuple):
 
 
 def carry_over(
-    old: Mapping[str, memoryview], changes: bytes | memoryview, new: Mapping[str, memoryview]
+    old: Mapping[str, memoryview],
+    changes: bytes | memoryview,
+    new: Mapping[str, memoryview],
+    *,
+    is_whole: bool,
 ) -> CarriedOver:
     """A file that is given again as it was keeps the agent's changes. An altered one replaces them.
 
-    A deleted file that is not among the new ones is taken to be gone on both sides.
+    If the new ones are the whole project, a deleted file that they lack is gone on both sides.
     """
     altered = {path for path in new if old.get(path) != new[path]}
     folders = {parent for path in altered for parent in parents(path)}
@@ -65,7 +69,7 @@ def carry_over(
             carried.append((mark, path, content))
         elif new.get(path) != (None if mark == DELETED else content):
             dropped.append(path)
-    gone = {path for mark, path, _ in carried if new and mark == DELETED and path not in new}
+    gone = {path for mark, path, _ in carried if is_whole and mark == DELETED} - new.keys()
     given = {path: old[path] for path in old if path not in gone and not is_replaced(path)}
     carried = [change for change in carried if change[1] not in gone]
     return CarriedOver({**given, **new}, carried, altered, dropped)

@@ -39,6 +39,8 @@ class Origin(Wire):
     top: bytes
     """Of the repository."""
     project: bytes
+    """Without `has_project`, the folder in which the command was given."""
+    has_project: bool
     named: dict[str, bytes] = {}
     """The files and folders that were given from elsewhere, by their paths in the job."""
 

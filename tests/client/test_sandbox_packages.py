@@ -26,7 +26,7 @@ class InlineUploads:
 
     put_unchanging = put
 
-    async def all_nodes_have(self, feature):
+    async def all_nodes_have(self, feature, **_):
         return True
 
 

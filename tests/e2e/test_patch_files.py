@@ -94,7 +94,7 @@ async def test_an_edit_that_replaces_an_earlier_turns_change_is_named(turn):
     await turn([write("n", "2\n"), write("old", "2\n")], "--project=sub", applies=False)
     tree(Path(), {"sub/n": "mine\n", "sub/old": "2\n"})
     ran, _ = await turn([write("z", "z\n")], "--project=sub")
-    assert "changes to them are not in it: n\n" in ran.stderr
+    assert "replaced earlier turns' changes to: n\n" in ran.stderr
 
 
 async def test_get_makes_the_same_patch_from_any_folder(mesh, turn, tmp_path, monkeypatch):
@@ -102,3 +102,32 @@ async def test_get_makes_the_same_patch_from_any_folder(mesh, turn, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     await cli(mesh.home, "get", ran.json["id"], "--patch", "again.diff")
     assert Path("again.diff").read_text() == Path("fix.diff").read_text()
+
+
+async def test_a_file_that_is_named_later_keeps_its_path_and_other_changes_stand(turn):
+    first = [write("n", "2\n"), step("delete_file", path="sub/old")]
+    await turn(first, "--project=.", applies=False)
+    Path("sub/n").write_text("mine\n")
+    _, files = await turn([step("edit_file", path="sub/n", old="mine", new="ours")], "--file=sub/n")
+    assert files == {"n": "2\n", "sub/n": "ours\n"}
+
+
+async def test_a_patch_that_does_not_fit_an_edit_that_was_never_sent_says_so(turn):
+    await turn([write("n", "2\n")], "--project=sub")
+    Path("sub/n").write_text("2\nmine\n")
+    ran, _ = await turn([write("z", "z\n")], applies=False)
+    assert "changed here and were not sent: n\n" in ran.stderr
+
+
+async def test_a_deletion_stays_in_the_patch_when_the_repository_has_moved(turn, tmp_path):
+    await turn([step("delete_file", path="old")], "--project=sub", applies=False)
+    Path.cwd().rename(tmp_path / "moved")
+    ran, _ = await turn([write("z", "z\n")])
+    assert "file(s): git apply" in ran.stderr and not Path("sub/old").exists()
+
+
+async def test_a_keyed_job_is_patched_into_the_checkout_that_asks(mesh_client, tmp_path):
+    for name in "ab":
+        project = tree(tmp_path / name, {"calc.py": "broken\n"})
+        job = await mesh_client.submit_agent("Go", plan=[EDIT], project=project, key="checkouts")
+        assert (job.reused, (await job.patch()).top) == (name == "b", project)

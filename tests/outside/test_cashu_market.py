@@ -232,12 +232,17 @@ async def test_a_death_at_any_step_loses_no_money(market, mint, nutshell, victim
     market.check_logs(ran.stderr)
 
 
-async def test_a_hold_comes_back_by_itself_when_the_seller_never_returns(market, mint):
+@pytest.mark.parametrize(("path", "having"), [("checkstate", ""), ("swap", "preimage")])
+async def test_a_hold_comes_back_by_itself_when_the_seller_never_returns(
+    market, mint, path, having
+):
     buyer = await market.home("buyer", 1000)
     seller = await market.seller("seller", payments={"claim_window_s": 5})
-    mint.trap("checkstate", "before", lambda: os.kill(seller.pid, signal.SIGKILL))
+    mint.trap(path, "before", lambda: os.kill(seller.pid, signal.SIGKILL), having=having)
     ran = await cli(buyer, "run", COUNT, "--budget", "50sat", "--timeout", "5", *ECASH[:-1])
-    assert ran.code == 1 and "(0 paid, and its seller can still take up to 50,000)" in ran.stderr
+    assert (
+        ran.code == 1 and "(0 paid, and a hold of up to 50,000 left with its seller)" in ran.stderr
+    )
     await market.run(buyer, "node")
     with closing(sqlite3.connect(buyer / "state.db")) as db:
         async with asyncio.timeout(90):
@@ -288,6 +293,22 @@ async def test_a_seller_that_takes_the_hold_and_delivers_nothing_is_blocked(mark
     later = (await cli(buyer, "get", ran.json["id"], "--json")).json
     assert (later["paid_msat"], later["at_risk_msat"]) == (12_000, 0)
     assert (await succeed(buyer, "jobs", "--json")).json[0]["cost_msat"] == 12_000
+
+
+async def test_a_seller_that_misses_a_cancel_is_paid_on_record_and_not_blocked(market, mint):
+    buyer, seller = await market.home("buyer", 1000), await market.seller("seller")
+    stopped = mint.trap("checkstate", "before", lambda: os.kill(seller.pid, signal.SIGKILL))
+    running = await start(buyer, "run", COUNT, "--budget", "50sat", *ECASH)
+    await stopped
+    running.send_signal(signal.SIGINT)
+    assert (await finish(running)).json["status"] == "cancelled"
+    await market.run(seller.home, "node")
+    assert await market.balances() == [997, 1]
+    await market.run(buyer, "node")
+    async with asyncio.timeout(30):
+        while (await succeed(buyer, "jobs", "--json")).json[0]["cost_msat"] != 3000:
+            await asyncio.sleep(0.2)
+    assert await blocked(buyer) == []
 
 
 async def test_a_node_pays_its_model_provider_and_keeps_the_change(market, mint, purse):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from askmesh.executors.agent.folder import LARGE_BYTES, AgentFolder
 from askmesh.executors.mapped_files import view_of
@@ -28,7 +29,8 @@ async def open_folder(task: AgentTask, kept: KeptFolder | None, blobs: Blobs) ->
     else:
         old_given, old_changes = await _load(kept.given, blobs), await _load(kept.changes, blobs)
         old = await asyncio.to_thread(unpack_files, old_given)
-        merged, changes, altered, _ = await asyncio.to_thread(carry_over, old, old_changes, given)
+        carry = partial(carry_over, old, old_changes, given, is_whole=task.sends_project)
+        merged, changes, altered, _ = await asyncio.to_thread(carry)
         if len(merged) > len(given):
             body = await blobs.put(await asyncio.to_thread(pack, merged.items()))
         folder = AgentFolder(blobs, body, merged, executable)
@@ -59,8 +61,10 @@ async def _load(held: bytes | Body, blobs: Blobs) -> memoryview:
 def _times(
     given: Files, changes: memoryview, kept: KeptFolder, altered: dict[str, int], now_us: int
 ) -> dict[str, int]:
-    """What the buyer has altered is newer than all that was kept, whatever its clock says."""
+    """What the buyer has replaced is newer than all that was kept, whatever its clock says."""
     old = dict(given)
     apply_changes(old, [changes])
     times = times_by_path(old, kept.file_times)
-    return not_after(times | not_before(altered, max(times.values(), default=0) + 1), now_us)
+    replacing = {path: at for path, at in altered.items() if path in times}
+    newer = not_before(replacing, max(times.values(), default=0) + 1)
+    return not_after(times | altered | newer, now_us)

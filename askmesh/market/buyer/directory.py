@@ -117,10 +117,10 @@ class SellerDirectory(Struct, frozen=False):
     def record(self, seller: str) -> Record:
         return self.records.get(seller, _NO_RECORD)
 
-    def all_have(self, feature: str, stamp: int) -> bool:
+    def all_have(self, feature: str, stamp: int, *, strangers_too: bool = False) -> bool:
         """Whether a job may use a feature that it could do without, and still go to any node."""
-        members = self.roster().members
-        live = [one for key, one in self.listings.items() if key in members and one.is_live(stamp)]
+        sellers = self.listings if strangers_too else self.roster().members
+        live = [one for key, one in self.listings.items() if key in sellers and one.is_live(stamp)]
         return bool(live) and all(feature in one.offer.features for one in live)
 
     def member_offers(self, stamp: int, to: str | None = None) -> list[Offer]:

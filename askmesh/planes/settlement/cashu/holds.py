@@ -84,9 +84,9 @@ class Holds:
         backoff = Backoff(_POLL_PAUSES_S, for_s=FOREVER)  # the hold's locktime ends it
         while (ending := await self.conclude(trade)) is None:
             await backoff.wait()
-        await self.wallet.trades.mark_reported(trade)
         if cost_msat and ending.preimage is None and ending.taken_sat == 0:
             raise Invalid("the seller did not claim its hold in time, so the result stays sealed")
+        await self.wallet.trades.mark_reported(trade)
         excess_sat = max(0, ending.taken_sat - sat_for(cost_msat))
         return Paid(ending.paid_sat * MSAT_PER_SAT, ending.preimage, excess_sat * MSAT_PER_SAT)
 

@@ -10,4 +10,5 @@ WHEN new.shelf IN ('conversations', 'saved_files') BEGIN
     INSERT INTO conversations VALUES (new.key, strftime('%s'))
     ON CONFLICT DO UPDATE SET used_at = excluded.used_at; END;
 CREATE TRIGGER conversations_forget AFTER DELETE ON conversations BEGIN
-    DELETE FROM shelves WHERE shelf IN ('conversations', 'saved_files') AND key = old.name; END;
+    DELETE FROM shelves WHERE key = old.name
+    AND shelf IN ('conversations', 'conversation_origins', 'saved_files'); END;
