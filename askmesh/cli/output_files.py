@@ -5,7 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -67,9 +67,11 @@ def save_files(
         placed = {places[name]: one for name, one in stats.items()}
         replace_files(changes, placed)
         for path in placed.keys() - changes.keys():
-            _follow_mode(path, placed[path].mode)
+            if not _git_folder(path, root):
+                _follow_mode(path, placed[path].mode)
         for path in new_folders:
-            path.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError, NotADirectoryError):  # a file has its place
+                path.mkdir(parents=True)
     except OSError as error:
         raise AskmeshError(f"cannot write to {folder}: {error.strerror}", advice) from None
     return {path_hash(path): sha256(data) for path, data in changes.items()}

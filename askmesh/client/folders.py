@@ -46,14 +46,18 @@ def job_folder(files: Files, project: Path | str | None = None, out: Path | None
     else:
         paths = [Path(one) for one in ([files] if isinstance(files, str | Path) else files)]
         named += walk.named(paths, project)
-        folder.places = {path_in_job(one, project).as_posix(): one.resolve() for one in paths}
-    for name, content in named:
-        if not is_same(folder.files.setdefault(name, content), content):
-            raise UsageError(f"two files would both be /in/{name}", "Give their folders instead.")
+        folder.places = {path_in_job(one, project).as_posix(): one for one in paths}
+    add_files(folder.files, named)
     filled = {one for path in (*folder.files, *walk.folders) for one in parents(path)}
     folder.empty_folders = sorted(walk.folders - filled - {"."})
     folder.note = walk.note(len(folder.files))
     return folder
+
+
+def add_files(files: dict[str, Content], named: Iterable[tuple[str, Content]]) -> None:
+    for name, content in named:
+        if not is_same(files.setdefault(name, content), content):
+            raise UsageError(f"two files would both be /in/{name}", "Give their folders instead.")
 
 
 def is_same(one: Content, other: Content) -> bool:

@@ -23,7 +23,7 @@ from askmesh.protocol.chat import Image, JsonObject
 from askmesh.protocol.file_modes import plain_mode
 from askmesh.protocol.file_times import listed_times
 from askmesh.protocol.output_schema import OutputSchema
-from askmesh.protocol.packs import check_path, entry_header
+from askmesh.protocol.packs import check_path, entry_header, is_utf8
 from askmesh.text import decode_text
 
 Program = Path | str | bytes
@@ -91,7 +91,7 @@ async def put_files(uploads: Uploads, files: Mapping[str, Content]) -> Body:
 
 
 def check_name(name: str) -> None:
-    if name.encode(errors="replace").decode() != name:
+    if not is_utf8(name):
         raise UsageError(f"the name {name!r} is not UTF-8", "Rename the file.")
     check_path(name)
 

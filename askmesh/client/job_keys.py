@@ -30,7 +30,8 @@ _ALWAYS_HASHED: dict[type, str] = {
     Goal: "criteria max_attempts",
     Criterion: "description check",
 }
-_NEVER_HASHED = ("file_times", "item_times")  # a fresh checkout of the same files is the same job
+# A fresh checkout of the same files is the same job, and so is a turn that is asked for again.
+_NEVER_HASHED = ("file_times", "item_times", "empty_folders", "sends_project")
 
 
 def identities(key: str, task: Task, job: Job, conversation: str | None) -> list[bytes]:

@@ -11,7 +11,6 @@ from askmesh.client.folders import Folder
 from askmesh.client.inputs import (
     Command,
     Content,
-    check_name,
     local_mode,
     local_times,
     put_files,
@@ -32,6 +31,7 @@ from askmesh.client.time_zone import zone_variable
 from askmesh.client.uploads import Uploads
 from askmesh.protocol.file_modes import is_private, may_run
 from askmesh.protocol.native import CommandSetup, NativeTask
+from askmesh.protocol.packs import is_utf8
 
 if TYPE_CHECKING:
     from askmesh.client.requirements import JobRequirements
@@ -74,12 +74,10 @@ async def command_setup(
         add_python_path(env, found.python_path)
     with readable():
         modes = {name: local_mode(folder.files[name]) for name in sorted(folder.files)}
-    for name in folder.empty_folders:
-        check_name(name)
     return CommandSetup(
         executable=tuple(name for name in modes if name == program or may_run(modes[name])),
         private=tuple(name for name in modes if is_private(modes[name])),
-        empty_folders=tuple(folder.empty_folders),
+        empty_folders=tuple(filter(is_utf8, folder.empty_folders)),
         env=dict(sorted(env.items())),
         environment=environment,
         labels=names_of(options.get("on", ())),

@@ -4,14 +4,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from askmesh.client.folders import Folder
+from askmesh.client.folders import Folder, add_files, path_in_job
+from askmesh.client.inputs import Content
 from askmesh.protocol.folder_changes import parents
 from askmesh.protocol.folders import Origin
 
 
 def origin_of(project: Path | None, folder: Folder, earlier: Origin | None) -> Origin:
     """What a conversation's `earlier` turns gave keeps its place, unless it is given again."""
-    named = {name: bytes(path) for name, path in folder.places.items()}
+    named = {name: bytes(path.resolve()) for name, path in folder.places.items()}
     if earlier:
         again = {*folder.files, *(parent for path in folder.files for parent in parents(path))}
         named = {name: path for name, path in earlier.named.items() if name not in again} | named
@@ -27,17 +28,18 @@ def placed_as_before(folder: Folder, earlier: Origin | None) -> Folder:
     """For a turn that names no project: a file in that of an `earlier` one keeps its path there."""
     if earlier is None or not earlier.has_project:
         return folder
-    project = Path(os.fsdecode(earlier.project))
-    inside = (one for one in folder.places.items() if one[1].is_relative_to(project))
-    moves = {name: path.relative_to(project) for name, path in inside}
+    project = os.fsdecode(earlier.project)
+    moves = {name: path_in_job(path, project) for name, path in folder.places.items()}
 
     def moved(name: str) -> str:
         top, _, rest = name.partition("/")
         return (moves[top] / rest).as_posix() if top in moves else name
 
+    files: dict[str, Content] = {}
+    add_files(files, ((moved(name), content) for name, content in folder.files.items()))
     return replace(
         folder,
-        files={moved(name): content for name, content in folder.files.items()},
+        files=files,
         places={moved(name): path for name, path in folder.places.items()},
         empty_folders=[moved(name) for name in folder.empty_folders if moved(name) != "."],
     )

@@ -15,11 +15,12 @@ Listing = Iterable[tuple[str, memoryview]]
 
 
 def result_files(
-    out: Listing, folder: Listing, given: Mapping[str, memoryview]
+    out: Listing, folder: Listing, given: Mapping[str, memoryview], empty_folders: Listing = ()
 ) -> tuple[dict[str, memoryview], JobFailed | None]:
     """The files that come back, and the job's error if some do not fit a result.
 
     `given` is what the folder held at the start. `folder` may omit files that nothing touched.
+    The `empty_folders` are read last, and each gets an entry only if its place is free.
     """
     pack = _Pack()
     for path, content in out:
@@ -36,7 +37,11 @@ def result_files(
                 spare = next(other_spares)
             path = f"{spare}/{path}"
         pack.add(path, content)
-    return pack.files, pack.error
+    error = pack.error
+    for path, nothing in sorted(empty_folders, key=lambda one: -len(one[0])):
+        if TOOL_CACHES.isdisjoint(path.split("/")) and not pack.clashes(path):
+            pack.add(path, nothing)
+    return pack.files, error
 
 
 def _equal(one: memoryview | None, other: memoryview) -> bool:

@@ -30,6 +30,11 @@ _NATIVE_METHODS = (
 )
 _SMALL_CONSTANT_BYTES = 4096
 
+IMPORTERS = frozenset({"import_module", "__import__"})
+MODULE_PICKERS = IMPORTERS | {"iter_modules", "walk_packages", "spec_from_file_location"}
+ANY_MODULE = "*"
+"""Among the modules of code that picks them as it runs."""
+
 Definition = ModuleType | type | FunctionType | tuple[str, CodeType] | str
 """What a worker imports; the module and code of a function that travels whole; or a string among
 that function's globals, which may name an environment variable."""
@@ -85,6 +90,8 @@ def modules_of(value: Any) -> Iterator[str]:
         yield value.__name__
     elif isinstance(value, FunctionType) and travels_whole(value):
         yield from imported_by(value.__code__, value.__globals__.get("__package__"))
+        if _picks_modules(value.__code__):
+            yield ANY_MODULE
     elif isinstance(value, type):
         if not travels_whole(value):
             yield value.__module__
@@ -118,6 +125,12 @@ def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
     for name in _imports(code):
         with suppress(ImportError):  # it would fail at home too
             yield resolve_name(name, package)
+
+
+@functools.lru_cache(maxsize=4096)
+def _picks_modules(code: CodeType) -> bool:
+    inner = (one for one in code.co_consts if isinstance(one, CodeType))
+    return not MODULE_PICKERS.isdisjoint(code.co_names) or any(map(_picks_modules, inner))
 
 
 @functools.lru_cache(maxsize=4096)

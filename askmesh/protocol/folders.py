@@ -40,7 +40,7 @@ class Origin(Wire):
     """Of the repository."""
     project: bytes
     """Without `has_project`, the folder in which the command was given."""
-    has_project: bool
+    has_project: bool = False
     named: dict[str, bytes] = {}
     """The files and folders that were given from elsewhere, by their paths in the job."""
 

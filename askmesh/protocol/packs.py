@@ -63,6 +63,11 @@ def unpack_files(data: bytes | memoryview) -> dict[str, memoryview]:
     return files
 
 
+def is_utf8(path: str) -> bool:
+    """A name from a disk may not be."""
+    return path.encode(errors="replace").decode() == path
+
+
 def check_path(path: str) -> None:
     if len(path.encode()) > MAX_PATH_BYTES:
         raise Invalid(f"a path is longer than {MAX_PATH_BYTES} bytes")

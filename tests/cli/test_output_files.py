@@ -52,3 +52,12 @@ def test_a_job_cannot_plant_a_hook_in_the_users_repository(tmp_path):
     for _ in range(2):
         save_files({"clone/.git/config": b"new"}, tmp_path, force=False, job_id="")
     assert contents(tmp_path) == {"HEAD": b"mine", "config": b"new"}
+
+
+def test_a_result_changes_no_mode_in_git_and_its_folders_give_way_to_files(tmp_path):
+    tree(tmp_path, {".git/hooks/pre-commit": "same", "d": "mine"})
+    hook, stats = tmp_path / ".git/hooks/pre-commit", {".git/hooks/pre-commit": FileStat(0o755)}
+    files = {".git/hooks/pre-commit": b"same", "f": b"new"}
+    save_files(files, tmp_path, force=False, job_id="", stats=stats, empty_folders=["d/e", "g"])
+    assert not hook.stat().st_mode & 0o111 and (tmp_path / "g").is_dir()
+    assert contents(tmp_path) == {"pre-commit": b"same", "d": b"mine", "f": b"new"}

@@ -132,6 +132,31 @@ def test_code_that_picks_its_modules_as_it_runs_finds_them_all(
     assert "unreached.py" not in captured.files
 
 
+@pytest.mark.parametrize(
+    ("expression", "is_picking"),
+    [
+        ("[one.name for one in pkgutil.iter_modules(app.__path__)]", True),
+        ("importlib.import_module(app.__name__ + '.data').__name__", True),
+        ("pkgutil.get_data('app', 'data.py') and 1", False),
+        ("importlib.metadata.version('cloudpickle')", False),
+    ],
+)
+@pytest.mark.parametrize("is_in_script", [True, False])
+def test_only_code_that_picks_modules_sends_more_and_none_of_those_stops_it(
+    tmp_path, expression, is_picking, is_in_script
+):
+    code = f"import app.data, importlib.metadata, pkgutil\ndef run(): return {expression}"
+    files = {
+        "app/__init__.py": "__path__.append('absent')",
+        "app/data.py": "1",
+        "app/core.py": code,
+    }
+    files |= {"app/gui.py": "import app.fast", f"app/fast{EXTENSION_SUFFIXES[0]}": ""}
+    start = code if is_in_script else "from app.core import run"
+    sent = Captured(tmp_path, f"{start}\nsubmit(run)", files).files
+    assert ("app/gui.py" in sent, "is compiled" in sent.get("app/fast.py", "")) == (is_picking,) * 2
+
+
 def test_packages_are_pinned_and_their_dependencies_constrained(site):
     needs = CallNeeds(["zz-elsewhere>=2"])
     needs.add(frozenset({"zz_tensors.nn", "json"}))

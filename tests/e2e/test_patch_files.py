@@ -131,3 +131,21 @@ async def test_a_keyed_job_is_patched_into_the_checkout_that_asks(mesh_client, t
         project = tree(tmp_path / name, {"calc.py": "broken\n"})
         job = await mesh_client.submit_agent("Go", plan=[EDIT], project=project, key="checkouts")
         assert (job.reused, (await job.patch()).top) == (name == "b", project)
+
+
+async def test_a_keyed_first_turn_is_paid_once(turn):
+    runs = [await turn([EDIT], "--project=sub", "--key=turn", applies=False) for _ in range(2)]
+    assert "nothing more is paid" in runs[1][0].stderr
+
+
+async def test_a_file_that_the_buyer_deleted_too_is_new_when_it_is_written_again(turn, tmp_path):
+    await turn([step("delete_file", path="old")], "--project=sub")
+    await turn([write("old", "o\n")], "--project=sub", "--out", tmp_path / "out")
+    assert (tmp_path / "out/old").read_text() == "o\n"
+
+
+async def test_two_files_that_a_later_turn_would_put_in_one_place_are_refused(turn, tmp_path):
+    await turn([write("z", "z\n")], "--project=.")
+    other = tree(tmp_path / "sub", {"n": "other"})
+    ran, _ = await turn([EDIT], "--file=sub/n", "--file", other, applies=False)
+    assert "two files would both be /in/sub/n" in ran.stderr

@@ -12,17 +12,16 @@ from pathlib import Path
 from askmesh.client.needs.bindings import Bound
 from askmesh.client.needs.code_reads import reads_of
 from askmesh.client.needs.distributions import SITE_FOLDERS, current_distributions, is_standard
-from askmesh.client.needs.sources import Source, Sources, find_module
+from askmesh.client.needs.sources import Source, Sources, find_module, stand_in
 from askmesh.errors import UsageError
 from askmesh.pickling.calls import PickledCall
-from askmesh.pickling.definitions import ENVIRONMENT_NAMES
+from askmesh.pickling.definitions import ANY_MODULE, ENVIRONMENT_NAMES
 from askmesh.pickling.module_globals import Place, member
 from askmesh.protocol.environments import Environment, check_requirement
 from askmesh.protocol.packs import pack
 
 # A worker has these already. `__main__` travels inside the pickles.
 _PROVIDED = frozenset({"askmesh", "cloudpickle", "__main__", "__mp_main__"})
-_MODULE_PICKERS = frozenset({"importlib", "importlib.util", "pkgutil", "runpy"})
 
 
 @dataclass(slots=True)
@@ -114,7 +113,6 @@ class CallNeeds:
     def _follow(self, imports: frozenset[str], *, whole_packages: bool = False) -> _Reach:
         """Code that picks modules as it runs gets all those in the user's packages that it uses."""
         reach, waiting, seen = _Reach(), list(imports), {""}
-        picks_modules = not imports.isdisjoint(_MODULE_PICKERS)
         while waiting:
             name = waiting.pop()
             top = name.partition(".")[0]
@@ -127,15 +125,19 @@ class CallNeeds:
                 continue
             reach.packages |= self._distributions.owners(spec)
             if self._is_users(module, spec):
-                source = self._read(module, spec)
+                try:
+                    source = self._read(module, spec)
+                except UsageError as error:
+                    if not whole_packages:
+                        raise
+                    source = Source(stand_in(spec, error.message))
                 reach.files |= source.files
                 waiting += source.imports if name == module else source.exports
-                picks_modules |= source.picks_modules or "pkgutil" in source.imports
                 if name == top:
                     reach.files |= self._distributions.version_file(top)
             if whole_packages and (self._is_users(module, spec) or _is_plain_folder(spec)):
                 waiting += self._sources.submodules(spec)
-        if picks_modules and not whole_packages:
+        if ANY_MODULE in seen and not whole_packages:
             return self._follow(imports, whole_packages=True)
         files = sorted(reach.files.items())
         wanted = self._environment(reach).model_dump_json().encode()
@@ -144,7 +146,7 @@ class CallNeeds:
 
     def _find(self, module: str) -> ModuleSpec | None:
         """Unless a worker has it already."""
-        if not module or module.partition(".")[0] in _PROVIDED:
+        if module in ("", ANY_MODULE) or module.partition(".")[0] in _PROVIDED:
             return None
         spec = find_module(module)
         return None if spec is None or is_standard(spec) else spec

@@ -23,12 +23,12 @@ from askmesh.client.needs.distributions import SITE_FOLDERS
 from askmesh.client.needs.origins import Origins, origins_of
 from askmesh.errors import UsageError
 from askmesh.limits import MIB
+from askmesh.pickling.definitions import ANY_MODULE, IMPORTERS, MODULE_PICKERS
 
 MAX_DATA_BYTES = 256 * MIB
 MAX_DATA_FILES = 20_000
 _CODE_SUFFIXES = (".py", ".pyc", ".pyi", ".so", ".pyd", ".ipynb")
 _NO_SUBMODULES = ("__init__", "__main__", "__pycache__")
-_IMPORTERS = ("import_module", "__import__", "spec_from_file_location", "run_module", "run_path")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +39,6 @@ class Source:
     """What `from module import *` asks for, which may be submodules."""
     is_ignored: bool = False
     is_package: bool = False
-    picks_modules: bool = False
-    """Whether it imports modules by names that it works out."""
     code: CodeType | None = None
     bindings: Bindings = field(default_factory=dict)
     origins: Origins = field(default_factory=dict)
@@ -88,15 +86,13 @@ class Sources:
                 "If the nodes' package index has it, name it in `packages=`.",
             )
         is_package = spec.submodule_search_locations is not None
-        file = f"{place}/__init__.py" if is_package else f"{place}.py"
+        file = _file_name(spec)
         # Git may ignore a link to the module, or what the link leads to.
         link = Path(os.path.abspath(spec.origin or ""))  # noqa: PTH100 (it follows no link)
         places = (one for end in (link, path) for one in (end, *end.parents[: file.count("/")]))
         if any(map(self._is_ignored, places)):
-            # Not an error yet, since the code may do without the module.
             why = f"git ignores the module {spec.name}, so it was not sent to the node"
-            stand_in = f"raise ModuleNotFoundError({why!r}, name=__name__)"
-            return Source({file: stand_in.encode()}, is_ignored=True)
+            return Source(stand_in(spec, why), is_ignored=True)
         text = path.read_bytes()
         files = {file: text}
         if is_package:
@@ -120,7 +116,6 @@ class Sources:
             tuple(names),
             exports,
             is_package=is_package,
-            picks_modules=any(map(_picks_module, ast.walk(tree))),
             code=code,
             bindings=bindings_of(tree),
             origins=origins_of(tree),
@@ -128,7 +123,7 @@ class Sources:
 
     def submodules(self, spec: ModuleSpec) -> Iterator[str]:
         """The names of the modules and folders that lie directly in a package."""
-        for folder in map(Path, spec.submodule_search_locations or ()):
+        for folder in filter(Path.is_dir, map(Path, spec.submodule_search_locations or ())):
             with readable():
                 paths = sorted(folder.iterdir())
             for path in paths:
@@ -187,6 +182,16 @@ class Sources:
         return (IgnoreRules() if is_top else self._rules(folder.parent)).within(folder)
 
 
+def stand_in(spec: ModuleSpec, why: str) -> dict[str, bytes]:
+    """For a module that cannot travel. That is no error yet, since the code may do without it."""
+    return {_file_name(spec): f"raise ModuleNotFoundError({why!r}, name=__name__)".encode()}
+
+
+def _file_name(spec: ModuleSpec) -> str:
+    is_package = spec.submodule_search_locations is not None
+    return spec.name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+
+
 def _is_more_than_a_package(folder: Path) -> bool:
     marks = (".git", "pyproject.toml", "pyvenv.cfg")
     return (
@@ -200,7 +205,9 @@ def _imports(tree: ast.AST) -> Iterator[str]:
     """Those that a worker could run."""
     waiting = [tree]
     while waiting:
-        match node := waiting.pop():
+        if _picks_module(node := waiting.pop()):
+            yield ANY_MODULE
+        match node:
             case ast.Import(names):
                 yield from (one.name for one in names)
             case ast.ImportFrom(module, names, level):
@@ -211,15 +218,17 @@ def _imports(tree: ast.AST) -> Iterator[str]:
                 waiting += otherwise
                 continue
             case ast.Call(function, [ast.Constant(str(name)), *_]):
-                if ast.unparse(function).endswith(("import_module", "__import__")):
+                if ast.unparse(function).endswith(tuple(IMPORTERS)):
                     yield name
         waiting += ast.iter_child_nodes(node)
 
 
 def _picks_module(node: ast.AST) -> bool:
     match node:
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments) if name in _IMPORTERS:
-            return not (len(arguments) == 1 and isinstance(arguments[0], ast.Constant))
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), [ast.Constant(), *_]):
+            return name in MODULE_PICKERS - IMPORTERS
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
+            return name in MODULE_PICKERS
     return False
 
 

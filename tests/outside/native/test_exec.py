@@ -127,7 +127,7 @@ def test_files_and_inputs_keep_their_times_which_a_key_ignores(mesh):
     times = ["172800", "0", "86400", "172800", "0", "259200"]
     assert mesh.run("exec", "--key", "e", *each)[0].split() == times
     assert mesh.run("get", mesh.run("exec", "--detach", *each)[0].strip())[0].split() == times
-    date("second", "first", "p/a", "p/b")
+    date("second", "first", "p/a", "p/b", "p/logs/.hidden")
     assert "nothing more is paid" in mesh.run("exec", "--key", "k", *show)[1]
     assert mesh.run("exec", "--key", "e", *each)[0].split() == times
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import stat
 
 import pytest
 
@@ -46,6 +47,23 @@ async def test_a_link_within_the_folders_comes_back_as_a_copy(run):
     copies = dict.fromkeys(("v1/lib.1", "v1/lib", "last/lib.1", "last/lib"), b"1")
     assert files(ending) == copies | {"g": b"g"}
     assert ending.stderr.endswith(b": 'dangling', 'last/loop', 'self', 'up', 'v1/loop'\n")
+
+
+async def test_an_empty_folder_never_takes_the_place_of_a_file(run):
+    folders = "mkdir -p res /out/res /out/done logs /out/logs both/deep /out/both"
+    ending = await run(f"{folders}; touch res/a done /out/logs/a")
+    assert set(files(ending)) == {"res/a", "done", "logs/a", "both/deep"}
+    assert sum(stat.S_ISDIR(mode) for mode, _ in ending.stats) == 1
+
+
+async def test_files_that_do_not_come_back_are_not_kept_open(run):
+    ending = await run("mkdir .mypy_cache; cd .mypy_cache; seq 8300 | xargs truncate -s 300K")
+    assert (ending.exit_code, files(ending)) == (0, {})
+
+
+async def test_the_copy_of_a_file_in_a_private_folder_is_private(run):
+    ending = await run("mkdir -m 700 closed; echo > closed/key; ln -s closed/key link")
+    assert [mode for mode, _ in ending.stats] == [0o600, 0o600]
 
 
 async def test_executable_files_are_named_also_if_only_their_mode_changed(run):

@@ -5,7 +5,6 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
 from askmesh.executors.mapped_files import map_file
@@ -26,6 +25,7 @@ from askmesh.limits import KIB, MAX_FILE_TIME_US
 from askmesh.protocol.file_modes import is_private, may_run, mode_for, plain_mode
 from askmesh.protocol.file_times import SECOND_US, not_after, times_by_path
 from askmesh.protocol.folder_changes import EXECUTABLE, PLAIN, WRITTEN, Change, parents
+from askmesh.protocol.packs import is_utf8
 
 _MAP_ABOVE_BYTES = 256 * KIB  # a mapping holds a descriptor, so small files are read instead
 _FOLDER_MODE = 0o755
@@ -90,35 +90,34 @@ class JobFolder:
     def results(self) -> Returned:
         self._unnamed, self._links = None, LinkTargets()
         given = dict(self._given)
-
-        @cache
-        def given_folders() -> set[str]:
-            empty = self._instructions.empty_folders
-            return {*empty, *(one for path in (*self._given, *empty) for one in parents(path))}
-
-        statuses: dict[int, tuple[memoryview, str, os.stat_result]] = {}
-        """By identity, since a file may get another name."""
+        # By the content's identity, since a file may get another name.
+        entries: dict[int, TreeEntry] = {}
 
         def listing(root: str) -> Iterator[tuple[str, memoryview]]:
-            for path, entry in self._files(root, with_folders=True):
-                mode = entry.status.st_mode
-                if stat.S_ISDIR(mode):
-                    if root == FOLDER and path in given_folders():
-                        continue
-                    content = memoryview(b"")
-                elif root == FOLDER and self._untouched(path, entry):
+            for path, entry in self._files(root):
+                if root == FOLDER and self._untouched(path, entry):
                     continue
-                else:
-                    content = _read(entry)
-                if root == FOLDER and self._has_new_mode(path, mode):
+                if root == FOLDER and self._has_new_mode(path, entry.status.st_mode):
                     given.pop(path, None)
-                statuses[id(content)] = content, entry.path, entry.status
+                entries[id(content := _read(entry))] = entry
                 yield path, content
 
-        files, error = result_files(listing(OUT), listing(FOLDER), given)
-        stats = tuple(self._stat(*statuses[id(content)][1:]) for content in files.values())
+        def new_folders() -> Iterator[tuple[str, memoryview]]:
+            old = self._given_folders() if self._links.empty_folders else set()
+            for entry in self._links.empty_folders:
+                path = entry.path.split("/", 2)[2]
+                if is_utf8(path) and not (path in old and entry.path.startswith(f"{FOLDER}/")):
+                    entries[id(nothing := memoryview(b""))] = entry
+                    yield path, nothing
+
+        files, error = result_files(listing(OUT), listing(FOLDER), given, new_folders())
+        stats = tuple(self._stat(entries[id(content)]) for content in files.values())
         left_out = error.message if error else self._unnamed
         return Returned(files, left_out, self._links.lost, stats)
+
+    def _given_folders(self) -> set[str]:
+        empty = self._instructions.empty_folders
+        return {*empty, *(one for path in (*self._given, *empty) for one in parents(path))}
 
     def _given_mode(self, path: str) -> int:
         if path not in self._shared:
@@ -131,10 +130,11 @@ class JobFolder:
         old = self._given_mode(path)
         return may_run(mode) > may_run(old) or is_private(mode) > is_private(old)
 
-    def _stat(self, place: str, status: os.stat_result) -> tuple[int, int]:
-        """A file is as private as the folders that it is in."""
+    def _stat(self, entry: TreeEntry) -> tuple[int, int]:
+        """A file is as private as its folders. The `name` of a link's copy is its target."""
+        status = entry.status
         mode, closed = status.st_mode & 0o777 | stat.S_IRUSR, self._links.private_folders
-        if closed and not closed.isdisjoint(parents(place)):
+        if closed and not closed.isdisjoint((*parents(entry.path), *parents(entry.name))):
             mode &= 0o700
         modified_us = min(max(0, status.st_mtime_ns // 1000), MAX_FILE_TIME_US)
         return mode | stat.S_IFDIR * stat.S_ISDIR(status.st_mode), modified_us
@@ -177,17 +177,13 @@ class JobFolder:
     def _untouched(self, path: str, entry: TreeEntry) -> bool:
         return self._stamps.get(path) == _stamp(entry.status)
 
-    def _files(
-        self, root: str, prefix: str = "", *, with_folders: bool = False
-    ) -> Iterator[tuple[str, TreeEntry]]:
-        for entry in self._links.files_under(root, with_empty_folders=with_folders):
+    def _files(self, root: str, prefix: str = "") -> Iterator[tuple[str, TreeEntry]]:
+        for entry in self._links.files_under(root):
             path = prefix + entry.path[len(root) + 1 :]
-            try:
-                path.encode()
-            except UnicodeEncodeError:
-                self._unnamed = f"{path[:200]!a} is left out: its name is not UTF-8"
-            else:
+            if is_utf8(path):
                 yield path, entry
+            else:
+                self._unnamed = f"{path[:200]!a} is left out: its name is not UTF-8"
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -24,9 +24,10 @@ class LinkTargets:
     def __init__(self) -> None:
         self.lost: list[str] = []
         self.private_folders: set[str] = set()
+        self.empty_folders: list[TreeEntry] = []
         self._copies = 0
 
-    def files_under(self, root: str, *, with_empty_folders: bool) -> Iterator[TreeEntry]:
+    def files_under(self, root: str) -> Iterator[TreeEntry]:
         links, last = [], ""
         for entry in walk(root):
             if stat.S_ISREG(entry.status.st_mode):
@@ -36,8 +37,8 @@ class LinkTargets:
             elif stat.S_ISDIR(entry.status.st_mode):
                 if is_private(entry.status.st_mode):
                     self.private_folders.add(entry.path)
-                if with_empty_folders and not last.startswith(f"{entry.path}/"):
-                    yield entry
+                if not last.startswith(f"{entry.path}/") and len(self.empty_folders) < MAX_FILES:
+                    self.empty_folders.append(entry)
             last = entry.path
         for link in links:
             yield from self._copies_for(link, link, ())
