@@ -95,10 +95,13 @@ def task_of(
     steering: Members,
     **fields: Any,
 ) -> LlmTask:
+    tools = tuple(tools)
+    if steering.get("tool_choice") == "required" and not tools:
+        raise UsageError("tool_choice: a call is required, but no tool is one that you run")
     return LlmTask(
         turns=tuple(turns),
         model=None if model == ANY_MODEL else model,
-        tools=tuple(tools),
+        tools=tools,
         max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's word for no limit
         steering=Steering(**without_nulls(steering)),
         **fields,
