@@ -22,6 +22,8 @@ class Folder(Struct, frozen=False):
     files: dict[str, Content] = field(default_factory=dict)
     note: str | None = None
     """Says what was left out."""
+    lacks_visible: bool = False
+    """Whether any of that is something that a program might have looked for."""
     places: dict[str, Path] = field(default_factory=dict)
     """Where the files and folders that were named lie, by their paths in the job."""
     empty_folders: list[str] = field(default_factory=list)
@@ -51,6 +53,7 @@ def job_folder(files: Files, project: Path | str | None = None, out: Path | None
     filled = {one for path in (*folder.files, *walk.folders) for one in parents(path)}
     folder.empty_folders = sorted(walk.folders - filled - {"."})
     folder.note = walk.note(len(folder.files))
+    folder.lacks_visible = walk.lacks_visible
     return folder
 
 
@@ -124,6 +127,11 @@ class Walk:
                 else:
                     self._left_out[path] = False  # or the link would give away what it leads to
         return found
+
+    @property
+    def lacks_visible(self) -> bool:
+        left_out = self._left_out.keys() - {*self._named, self._out}
+        return any(not path.name.startswith((".", "__pycache__")) for path in left_out)
 
     def note(self, sent: int) -> str | None:
         """Says what was left out and not also named. Raises if no file is `sent`."""

@@ -239,8 +239,8 @@ async def folder_of(options: FolderOptions) -> Folder | None:
     if not files and project is None:
         return None
     folder = await asyncio.to_thread(job_folder, files, project)
-    if folder.note:
-        log.info("%s", folder.note)
+    if folder.note and folder is not files:
+        log.log(logging.WARNING if folder.lacks_visible else logging.INFO, "%s", folder.note)
     return folder
 
 

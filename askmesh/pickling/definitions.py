@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.util import resolve_name
 from types import (
     BuiltinFunctionType,
@@ -35,7 +36,18 @@ MODULE_PICKERS = IMPORTERS | {"iter_modules", "walk_packages", "spec_from_file_l
 ANY_MODULE = "*"
 """Among the modules of code that picks them as it runs."""
 
-Definition = ModuleType | type | FunctionType | tuple[str, CodeType] | str
+_MAX_TEXT_CHARS = 16_384  # a longer one is data
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptText:
+    """A global that travels inside a function, and that may hold a secret."""
+
+    name: str
+    text: str = field(repr=False)
+
+
+Definition = ScriptText | ModuleType | type | FunctionType | tuple[str, CodeType] | str
 """What a worker imports; the module and code of a function that travels whole; or a string among
 that function's globals, which may name an environment variable."""
 ENVIRONMENT_NAMES = frozenset({"environ", "environb", "getenv", "getenvb"})
@@ -108,6 +120,9 @@ def definitions_of(value: Any) -> Iterator[Definition]:
     if type(value) is FunctionType and travels_whole(value):
         code = value.__code__
         yield str(value.__globals__.get("__name__")), code
+        for name in cloudpickle._extract_code_globals(code):
+            if type(text := value.__globals__.get(name)) is str and len(text) <= _MAX_TEXT_CHARS:
+                yield ScriptText(name, text)
         if not ENVIRONMENT_NAMES.isdisjoint(code.co_names):
             yield from (one for one in _members(value) if type(one) is str and one.isidentifier())
     elif isinstance(value, ModuleType | FunctionType):

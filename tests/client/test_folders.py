@@ -9,6 +9,7 @@ import pytest
 
 from askmesh import UsageError
 from askmesh.client.folders import job_folder
+from askmesh.client.tasks import folder_of
 from askmesh.home import Home
 from tests.support.files import tree
 
@@ -158,3 +159,13 @@ def test_a_named_folder_of_ignored_files_is_sent_and_one_of_hidden_files_is_refu
     assert folder.note.startswith("Left out 4 files and 1 folder")
     with pytest.raises(UsageError, match=r"no file is left to send in .*keys.*\.env"):
         job_folder([tmp_path / "keys"], tmp_path)
+
+
+@pytest.mark.parametrize(("name", "level"), [("b.log", "WARNING"), ("__pycache__/c", "INFO")])
+async def test_a_python_caller_is_warned_of_a_visible_file_that_is_left_out(
+    tmp_path, caplog, name, level
+):
+    tree(tmp_path, {".gitignore": "*.log\n__pycache__", "a": "1", name: "2"})
+    with caplog.at_level("INFO", "askmesh"):
+        await folder_of({"project": tmp_path})
+    assert [record.levelname for record in caplog.records] == [level]

@@ -156,6 +156,16 @@ def by_name(name): return getattr(config, name.upper())"""
     assert "config.SCALE was set at run time" in by_name
 
 
+def test_a_scripts_global_travels_unless_it_holds_a_secret_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
+    monkeypatch.setenv("ZZ_MODE", "loud-and-clear")
+    script = "HEADER, MODE = 'Bearer ' + os.environ['ZZ_KEY'], os.environ['ZZ_MODE']\n"
+    script += refusal("submit(lambda: HEADER)") + "submit(lambda: MODE), submit(len, HEADER)"
+    refused, *answers = captured(tmp_path, script).answers()
+    assert refused.startswith("HEADER holds the environment variable ZZ_KEY")
+    assert answers == ["loud-and-clear", 21]
+
+
 def test_a_variable_or_an_ignored_setting_is_neither_sent_nor_missed(tmp_path, monkeypatch):
     monkeypatch.setenv("ZZ_MODE", "hush-hush-hush")
     monkeypatch.setenv("ZZ_SIZE", "10")

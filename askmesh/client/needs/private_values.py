@@ -35,6 +35,16 @@ class PrivateValues:
             if type(name) is str and name.isidentifier() and self._is_undecided(name):
                 raise _undecided(f"the code reads the environment variable {name}", name)
 
+    def refuse_secret_variables(self, what: str, text: str) -> None:
+        """For a global of a script, which the worker cannot work out for itself."""
+        for name, value in os.environ.items():
+            is_held = len(value) >= _SECRET_CHARS and value in text and _is_secret(name, value)
+            if is_held and not any(value in one for one in self._env.values() if one):
+                raise UsageError(
+                    f"{what} holds the environment variable {name}, which looks like a secret",
+                    f'If nodes may see it, give the pool env={{"{name}": os.environ["{name}"]}}.',
+                )
+
     def may_send(self, what: str, data: bytes, origins: set[str], needs: CallNeeds) -> bool:
         """Of a global's pickle. If not, the worker's import is to give it."""
         held = [
