@@ -31,8 +31,11 @@ _NATIVE_METHODS = (
 )
 _SMALL_CONSTANT_BYTES = 4096
 
-IMPORTERS = frozenset({"import_module", "__import__"})
-MODULE_PICKERS = IMPORTERS | {"iter_modules", "walk_packages", "spec_from_file_location"}
+IMPORTERS = frozenset({"import_module", "__import__", "find_spec"})
+MODULE_PICKERS = IMPORTERS | {
+    *("iter_modules", "walk_packages", "resolve_name"),
+    *("spec_from_file_location", "run_module", "run_path"),
+}
 ANY_MODULE = "*"
 """Among the modules of code that picks them as it runs."""
 
@@ -41,9 +44,9 @@ _MAX_TEXT_CHARS = 16_384  # a longer one is data
 
 @dataclass(frozen=True, slots=True)
 class ScriptText:
-    """A global that travels inside a function, and that may hold a secret."""
+    """A string that travels inside a function, such as a global, and may hold a secret."""
 
-    name: str
+    function: str
     text: str = field(repr=False)
 
 
@@ -111,6 +114,8 @@ def modules_of(value: Any) -> Iterator[str]:
         return  # it travels as an attribute of its owner, and `module_of` would search every module
     elif callable(value) and isinstance(own := getattr(value, "__name__", None), str):
         yield module_of(value, own)
+        if own in MODULE_PICKERS:  # under whatever name
+            yield ANY_MODULE
     elif not travels_whole(type(value)):  # a singleton's pickle does not name its class
         yield type(value).__module__
 
@@ -120,9 +125,9 @@ def definitions_of(value: Any) -> Iterator[Definition]:
     if type(value) is FunctionType and travels_whole(value):
         code = value.__code__
         yield str(value.__globals__.get("__name__")), code
-        for name in cloudpickle._extract_code_globals(code):
-            if type(text := value.__globals__.get(name)) is str and len(text) <= _MAX_TEXT_CHARS:
-                yield ScriptText(name, text)
+        for text in (*_members(value), *(value.__defaults__ or ())):
+            if type(text) is str and len(text) <= _MAX_TEXT_CHARS:
+                yield ScriptText(value.__name__, text)
         if not ENVIRONMENT_NAMES.isdisjoint(code.co_names):
             yield from (one for one in _members(value) if type(one) is str and one.isidentifier())
     elif isinstance(value, ModuleType | FunctionType):

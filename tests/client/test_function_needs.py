@@ -137,6 +137,8 @@ def test_code_that_picks_its_modules_as_it_runs_finds_them_all(
     [
         ("[one.name for one in pkgutil.iter_modules(app.__path__)]", True),
         ("importlib.import_module(app.__name__ + '.data').__name__", True),
+        ("pkgutil.resolve_name(app.__name__ + '.data:__name__')", True),
+        ("importlib.import_module('.data', app.__name__).__name__", True),
         ("pkgutil.get_data('app', 'data.py') and 1", False),
         ("importlib.metadata.version('cloudpickle')", False),
     ],

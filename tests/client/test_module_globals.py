@@ -158,12 +158,14 @@ def by_name(name): return getattr(config, name.upper())"""
 
 def test_a_scripts_global_travels_unless_it_holds_a_secret_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
-    monkeypatch.setenv("ZZ_MODE", "loud-and-clear")
-    script = "HEADER, MODE = 'Bearer ' + os.environ['ZZ_KEY'], os.environ['ZZ_MODE']\n"
-    script += refusal("submit(lambda: HEADER)") + "submit(lambda: MODE), submit(len, HEADER)"
-    refused, *answers = captured(tmp_path, script).answers()
-    assert refused.startswith("HEADER holds the environment variable ZZ_KEY")
-    assert answers == ["loud-and-clear", 21]
+    monkeypatch.setenv("ZZ_TOKENIZER", "loud-and-clear")
+    monkeypatch.setenv("ZZ_PASSWORD", "postgres")
+    script = "HEADER, MODE = 'Bearer ' + os.environ['ZZ_KEY'], os.environ['ZZ_TOKENIZER']\n"
+    script += refusal("submit(lambda: HEADER)") + refusal("submit(lambda key=HEADER: key)")
+    script += "NAME = 'postgresql'; submit(lambda: (MODE, NAME)), submit(len, HEADER)"
+    *refused, plain, length = captured(tmp_path, script).answers()
+    assert ["holds the environment variable ZZ_KEY" in one for one in refused] == [True, True]
+    assert (plain, length) == (["loud-and-clear", "postgresql"], 21)
 
 
 def test_a_variable_or_an_ignored_setting_is_neither_sent_nor_missed(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -49,6 +49,7 @@ class Capture:
         self.setup = WorkerSetup(self._needs.environment, self._needs.modules)
         self._counted: WeakSet[Shared] = WeakSet()
         self._private = PrivateValues(env)
+        self._without_texts = lru_cache(_KEPT_SNAPSHOTS)(self._private.without_texts)
         self._globals = SentGlobals(self.pickler, self._private)
         self._snapshots: _Snapshots = {}
         self.initializer = None if initializer is None else self._share_initializer(initializer)
@@ -79,7 +80,7 @@ class Capture:
             future.definitions = call.definitions.union(*{slot.definitions for slot in call.slots})
         with self._lock:
             setup = self._setup_for(future.imports)
-            snapshot = self._snapshot(future.definitions, settled)
+            snapshot = self._snapshot(self._without_texts(future.definitions), settled)
             if snapshot.large:
                 snapshot.latest = ref(future)
             self._require_variables(snapshot, (*args, *(kwargs or {}).values()))
@@ -101,7 +102,7 @@ class Capture:
     def _share_initializer(self, initializer: Callable[[], object]) -> Shared:
         first = self.pickler.share(initializer)
         self._needs.add(first.imports)
-        snapshot = self._globals.take(first.definitions, self._needs)
+        snapshot = self._globals.take(self._without_texts(first.definitions), self._needs)
         self._require_variables(snapshot, ())
         self._globals.of_initializer = snapshot.reads.assigned | snapshot.places
         call = PickledCall(first.data, first.shared, (), first.imports, frozenset(), first.digest)

@@ -13,7 +13,7 @@ from typing import Any
 from askmesh.client.needs.code_reads import Chain, Selector, reads_of
 from askmesh.client.needs.plain_data import NAMESPACES, contents, is_data
 from askmesh.client.needs.sources import Source
-from askmesh.pickling.definitions import Definition, ScriptText, imported_by, travels_whole
+from askmesh.pickling.definitions import Definition, imported_by, travels_whole
 from askmesh.pickling.module_globals import ABSENT, Place, Registered, attributes, member
 
 _MAX_STEPS = 8
@@ -56,7 +56,6 @@ class GlobalReads:
         """The functions under `functools.cache` or `lru_cache`."""
         self.strings: set[str] = set()
         self.names: set[str] = set()
-        self.script_texts: list[ScriptText] = []
         self.links: dict[tuple[int, str], tuple[object, str, object]] = {}
         """Each holder, name and value that it went by."""
         self._sizes: list[tuple[object, int]] = []
@@ -83,8 +82,6 @@ class GlobalReads:
     def _add_root(self, root: Definition) -> None:
         if isinstance(root, str):
             self.strings.add(root)
-        elif isinstance(root, ScriptText):
-            self.script_texts.append(root)
         elif not isinstance(root, tuple):
             self._waiting.append(root)
         elif self.is_own(root[0]) or root[0] not in sys.modules:

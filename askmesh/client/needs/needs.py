@@ -12,7 +12,7 @@ from pathlib import Path
 from askmesh.client.needs.bindings import Bound
 from askmesh.client.needs.code_reads import reads_of
 from askmesh.client.needs.distributions import SITE_FOLDERS, current_distributions, is_standard
-from askmesh.client.needs.sources import Source, Sources, find_module, stand_in
+from askmesh.client.needs.sources import Source, Sources, find_module, is_compiled, stand_in
 from askmesh.errors import UsageError
 from askmesh.pickling.calls import PickledCall
 from askmesh.pickling.definitions import ANY_MODULE, ENVIRONMENT_NAMES
@@ -22,6 +22,8 @@ from askmesh.protocol.packs import pack
 
 # A worker has these already. `__main__` travels inside the pickles.
 _PROVIDED = frozenset({"askmesh", "cloudpickle", "__main__", "__mp_main__"})
+# A loader of plugins would pass over an ImportError in silence.
+_COMPILED = 'RuntimeError(f"the module {__name__} is compiled, so it was not sent to the node")'
 
 
 @dataclass(slots=True)
@@ -124,18 +126,16 @@ class CallNeeds:
             if (spec := self._find(module)) is None:
                 continue
             reach.packages |= self._distributions.owners(spec)
-            if self._is_users(module, spec):
-                try:
-                    source = self._read(module, spec)
-                except UsageError as error:
-                    if not whole_packages:
-                        raise
-                    source = Source(stand_in(spec, error.message))
+            is_users = self._is_users(module, spec)
+            if is_users and whole_packages and is_compiled(spec):
+                reach.files |= stand_in(spec, _COMPILED)
+            elif is_users:
+                source = self._read(module, spec)
                 reach.files |= source.files
                 waiting += source.imports if name == module else source.exports
                 if name == top:
                     reach.files |= self._distributions.version_file(top)
-            if whole_packages and (self._is_users(module, spec) or _is_plain_folder(spec)):
+            if whole_packages and (is_users or _is_plain_folder(spec)):
                 waiting += self._sources.submodules(spec)
         if ANY_MODULE in seen and not whole_packages:
             return self._follow(imports, whole_packages=True)

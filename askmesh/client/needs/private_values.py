@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from askmesh.client.needs.needs import CallNeeds
 from askmesh.client.needs.plain_data import IsOwn, contents, parts_of
 from askmesh.errors import UsageError
+from askmesh.pickling.definitions import Definition, ScriptText
 from askmesh.pickling.module_globals import attributes
 
 # These describe a machine, so the worker's own are the right ones.
 _OF_THE_WORKER = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "USER", "LANG", "CUDA_VISIBLE_DEVICES", "VIRTUAL_ENV", "_"}
 )
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SECRET_NAME = re.compile("KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 # In data, `key` and `token` are everyday words, so these are narrower.
 _CREDENTIAL_NAME = re.compile(
@@ -35,15 +36,17 @@ class PrivateValues:
             if type(name) is str and name.isidentifier() and self._is_undecided(name):
                 raise _undecided(f"the code reads the environment variable {name}", name)
 
-    def refuse_secret_variables(self, what: str, text: str) -> None:
-        """For a global of a script, which the worker cannot work out for itself."""
-        for name, value in os.environ.items():
-            is_held = len(value) >= _SECRET_CHARS and value in text and _is_secret(name, value)
-            if is_held and not any(value in one for one in self._env.values() if one):
-                raise UsageError(
-                    f"{what} holds the environment variable {name}, which looks like a secret",
-                    f'If nodes may see it, give the pool env={{"{name}": os.environ["{name}"]}}.',
-                )
+    def without_texts(self, definitions: frozenset[Definition]) -> frozenset[Definition]:
+        """Refuses a script's strings if one holds a secret variable. A plain word is none."""
+        texts = {one for one in definitions if isinstance(one, ScriptText)}
+        for name, value in os.environ.items() if texts else ():
+            if len(value) < _SECRET_CHARS or value.isalpha() or not _is_secret(name, value):
+                continue
+            for one in texts:
+                if value in one.text and self._is_undecided(name):
+                    what = f"a string that {one.function} uses holds the environment variable"
+                    raise _undecided(f"{what} {name}", name)
+        return definitions - texts
 
     def may_send(self, what: str, data: bytes, origins: set[str], needs: CallNeeds) -> bool:
         """Of a global's pickle. If not, the worker's import is to give it."""

@@ -61,8 +61,6 @@ class SentGlobals:
     def take(self, roots: frozenset[Definition], needs: CallNeeds) -> Snapshot:
         snapshot = Snapshot(reads := GlobalReads(needs.source_of, roots))
         _refuse_computed_names(reads, needs)
-        for one in reads.script_texts:
-            self._private.refuse_secret_variables(one.name, one.text)
         sent, parts = list[SentGlobal](), list[Shared]()
         cached = {
             cache: GlobalReads(needs.source_of, [function]).read

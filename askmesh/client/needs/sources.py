@@ -80,7 +80,7 @@ class Sources:
 
     def _source(self, spec: ModuleSpec) -> Source:
         path, place = Path(spec.origin or "").resolve(), spec.name.replace(".", "/")
-        if path.suffix != ".py":
+        if is_compiled(spec):
             raise UsageError(
                 f"the module {spec.name} is compiled ({path}), so it cannot travel as source",
                 "If the nodes' package index has it, name it in `packages=`.",
@@ -92,7 +92,8 @@ class Sources:
         places = (one for end in (link, path) for one in (end, *end.parents[: file.count("/")]))
         if any(map(self._is_ignored, places)):
             why = f"git ignores the module {spec.name}, so it was not sent to the node"
-            return Source(stand_in(spec, why), is_ignored=True)
+            error = f"ModuleNotFoundError({why!r}, name=__name__)"
+            return Source(stand_in(spec, error), is_ignored=True)
         text = path.read_bytes()
         files = {file: text}
         if is_package:
@@ -182,9 +183,13 @@ class Sources:
         return (IgnoreRules() if is_top else self._rules(folder.parent)).within(folder)
 
 
-def stand_in(spec: ModuleSpec, why: str) -> dict[str, bytes]:
+def stand_in(spec: ModuleSpec, error: str) -> dict[str, bytes]:
     """For a module that cannot travel. That is no error yet, since the code may do without it."""
-    return {_file_name(spec): f"raise ModuleNotFoundError({why!r}, name=__name__)".encode()}
+    return {_file_name(spec): f"raise {error}".encode()}
+
+
+def is_compiled(spec: ModuleSpec) -> bool:
+    return Path(spec.origin or "").resolve().suffix != ".py"
 
 
 def _file_name(spec: ModuleSpec) -> str:
@@ -225,9 +230,11 @@ def _imports(tree: ast.AST) -> Iterator[str]:
 
 def _picks_module(node: ast.AST) -> bool:
     match node:
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name), [ast.Constant(), *_]):
-            return name in MODULE_PICKERS - IMPORTERS
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments) if name in MODULE_PICKERS:
+            is_constant = bool(arguments) and isinstance(arguments[0], ast.Constant)
+            package = list(map(ast.unparse, (*arguments[1:], *node.keywords)))
+            return not (name in IMPORTERS and is_constant and package in ([], ["__package__"]))
+        case ast.alias(name, str()):
             return name in MODULE_PICKERS
     return False
 
