@@ -285,11 +285,12 @@ async def test_nothing_that_costs_the_seller_more_reaches_its_server(route, mode
 
 
 async def test_a_call_that_only_a_providers_tool_could_make_is_refused(gateway, model):
+    before = len(model.requests)
     with pytest.raises(openai.BadRequestError, match="a call is required"):
         await gateway.api.responses.create(
             model="auto", input="News", tools=[{"type": "web_search"}], tool_choice="required"
         )
-    assert not model.requests
+    assert len(model.requests) == before
 
 
 async def test_a_thinking_budget_stays_within_the_output_limit(gateway, model):
