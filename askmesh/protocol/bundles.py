@@ -78,7 +78,7 @@ async def make_bundle(
     contents = await _gather(proof, checks, load, fitting)
     return Bundle(
         format="askmesh-bundle/1",
-        result=contents.result.to_json(),
+        result=contents.result.to_json(for_bundle=True),
         proof=proof,
         checks=tuple(checks),
         bodies={name: base64.b64encode(data).decode() for name, data in contents.bodies.items()},
@@ -100,7 +100,7 @@ async def check_bundle(bundle: Bundle) -> Contents:
     contents = await _gather(bundle.proof, bundle.checks, load, find)
     if extra := bundle.bodies.keys() - contents.bodies.keys():
         raise Invalid(f"the body {min(extra)[:12]} belongs to no job")
-    if place := _difference(bundle.result, contents.result.to_json(), "result"):
+    if place := _difference(bundle.result, contents.result.to_json(for_bundle=True), "result"):
         raise Invalid(f"{place} is not what the receipts show")
     return contents
 

@@ -76,7 +76,7 @@ class Result(Struct):
         for child in self.children:
             yield from child.walk()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, for_bundle: bool = False) -> dict[str, Any]:
         try:
             output = self.output.decode()
         except UnicodeDecodeError:
@@ -97,6 +97,7 @@ class Result(Struct):
                 else {}
             ),
             **({"empty_folders": list(self.empty_folders)} if self.empty_folders else {}),
+            **({"is_cut": True} if self.is_cut and not for_bundle else {}),
             "output": output,
             "output_sha256": self.output_sha256,
             "fuel_used": self.fuel_used,
@@ -111,6 +112,6 @@ class Result(Struct):
             "usage": self.usage and self.usage.model_dump(),
             "verdicts": [verdict.model_dump() for verdict in self.verdicts],
             "trace": [step.model_dump(mode="json") for step in self.trace],
-            "checks": [check.to_json() for check in self.checks],
-            "children": [child.to_json() for child in self.children],
+            "checks": [check.to_json(for_bundle=for_bundle) for check in self.checks],
+            "children": [child.to_json(for_bundle=for_bundle) for child in self.children],
         }

@@ -141,8 +141,18 @@ async def test_the_command_says_when_a_reply_was_cut_off(pool, tmp_path):
     pool.answer(lambda _: Say("So far", cut=True))
     (tmp_path / "a.txt").write_text("a")
     for more in ([], ["--each", tmp_path / "a.txt"]):
-        ran = await cli(pool.net.home, "llm", "Hi", "--max-tokens", 5, *more)
+        ran = await cli(pool.net.home, "llm", "Hi", "--max-tokens", 5, "--json", *more)
         assert "cut off at its token limit" in ran.stderr
+        assert json.loads(ran.stdout)["is_cut"] is True
+
+
+async def test_the_bundle_of_a_cut_reply_keeps_its_released_form(pool, client, tmp_path):
+    pool.answer(lambda _: Say("So far", cut=True))
+    result, bundle = await client.llm("Hi", max_tokens=5), tmp_path / "bundle.json"
+    bundle.write_bytes((await cli(pool.net.home, "receipt", result.id)).stdout)
+    assert "is_cut" not in json.loads(bundle.read_bytes())["result"]
+    verified = await cli(pool.net.home, "verify", bundle, "--json")
+    assert json.loads(verified.stdout)["result"]["is_cut"] is True
 
 
 async def test_a_models_refusal_is_not_taken_to_another_node(pool, client):
