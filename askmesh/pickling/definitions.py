@@ -4,9 +4,8 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
 from importlib.util import resolve_name
 from types import (
     BuiltinFunctionType,
@@ -21,6 +20,8 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
+from askmesh.pickling.script_texts import ScriptText, script_texts
+
 _CONSTANTS = frozenset({int, float, complex, bool, type(None), str, bytes})
 _CACHED_FUNCTION = type(functools.cache(len))
 _NATIVE_METHODS = (
@@ -31,28 +32,17 @@ _NATIVE_METHODS = (
 )
 _SMALL_CONSTANT_BYTES = 4096
 
-IMPORTERS = frozenset({"import_module", "__import__", "find_spec"})
-MODULE_PICKERS = IMPORTERS | {
-    *("iter_modules", "walk_packages", "resolve_name"),
-    *("spec_from_file_location", "run_module", "run_path"),
+IMPORTERS = frozenset({"import_module", "__import__"})
+_MODULE_PICKERS = IMPORTERS | {
+    *("iter_modules", "walk_packages", "runpy"),
+    *("spec_from_file_location", "module_from_spec"),
 }
 ANY_MODULE = "*"
 """Among the modules of code that picks them as it runs."""
 
-_MAX_TEXT_CHARS = 16_384  # a longer one is data
-
-
-@dataclass(frozen=True, slots=True)
-class ScriptText:
-    """A string that travels inside a function, such as a global, and may hold a secret."""
-
-    function: str
-    text: str = field(repr=False)
-
-
 Definition = ScriptText | ModuleType | type | FunctionType | tuple[str, CodeType] | str
 """What a worker imports; the module and code of a function that travels whole; or a string among
-that function's globals, which may name an environment variable."""
+that function's globals, which may name an environment variable or, as `ScriptText`, hold one."""
 ENVIRONMENT_NAMES = frozenset({"environ", "environb", "getenv", "getenvb"})
 
 
@@ -103,9 +93,11 @@ def modules_of(value: Any) -> Iterator[str]:
     """The names that this one object needs. `a.b` may be a module or something in module `a`."""
     if isinstance(value, ModuleType):
         yield value.__name__
+        if picks_modules({value.__name__}):
+            yield ANY_MODULE
     elif isinstance(value, FunctionType) and travels_whole(value):
         yield from imported_by(value.__code__, value.__globals__.get("__package__"))
-        if _picks_modules(value.__code__):
+        if picks_modules(_names_in(value.__code__)):
             yield ANY_MODULE
     elif isinstance(value, type):
         if not travels_whole(value):
@@ -113,8 +105,8 @@ def modules_of(value: Any) -> Iterator[str]:
     elif isinstance(value, _NATIVE_METHODS) and not getattr(value, "__module__", None):
         return  # it travels as an attribute of its owner, and `module_of` would search every module
     elif callable(value) and isinstance(own := getattr(value, "__name__", None), str):
-        yield module_of(value, own)
-        if own in MODULE_PICKERS:  # under whatever name
+        yield (module := module_of(value, own))
+        if picks_modules({module, own}):  # under whatever name
             yield ANY_MODULE
     elif not travels_whole(type(value)):  # a singleton's pickle does not name its class
         yield type(value).__module__
@@ -125,15 +117,16 @@ def definitions_of(value: Any) -> Iterator[Definition]:
     if type(value) is FunctionType and travels_whole(value):
         code = value.__code__
         yield str(value.__globals__.get("__name__")), code
-        for text in (*_members(value), *(value.__defaults__ or ())):
-            if type(text) is str and len(text) <= _MAX_TEXT_CHARS:
-                yield ScriptText(value.__name__, text)
+        yield from script_texts(value.__name__, _variables(value))
         if not ENVIRONMENT_NAMES.isdisjoint(code.co_names):
             yield from (one for one in _members(value) if type(one) is str and one.isidentifier())
     elif isinstance(value, ModuleType | FunctionType):
         yield value
     elif isinstance(value, type):
-        if not travels_whole(value):
+        if travels_whole(value):
+            members = [one for one in vars(value).items() if not one[0].startswith("__")]
+            yield from script_texts(value.__name__, members)
+        else:
             yield value
     elif callable(value):
         inner = getattr(value, "__wrapped__", None)
@@ -147,10 +140,15 @@ def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
             yield resolve_name(name, package)
 
 
+def picks_modules(names: Set[str]) -> bool:
+    """Whether code that uses these names may choose, as it runs, which modules to load."""
+    return not _MODULE_PICKERS.isdisjoint(names) or names >= {"pkgutil", "resolve_name"}
+
+
 @functools.lru_cache(maxsize=4096)
-def _picks_modules(code: CodeType) -> bool:
+def _names_in(code: CodeType) -> frozenset[str]:
     inner = (one for one in code.co_consts if isinstance(one, CodeType))
-    return not MODULE_PICKERS.isdisjoint(code.co_names) or any(map(_picks_modules, inner))
+    return frozenset(code.co_names).union(*map(_names_in, inner))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -205,7 +203,22 @@ def _members(function: FunctionType) -> Iterator[object]:
         yield len(table)
         for item in table.items():
             yield from item
-    yield from map(cloudpickle._get_cell_contents, function.__closure__ or ())
-    for name in cloudpickle._extract_code_globals(function.__code__):
+    for item in _outer_variables(function):
+        yield from item
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """The values that travel with a function, each under the name that its code uses."""
+    parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
+    yield from zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+    yield from function.__dict__.items()
+    yield from _outer_variables(function)
+
+
+def _outer_variables(function: FunctionType) -> Iterator[tuple[str, object]]:
+    code, cells = function.__code__, function.__closure__ or ()
+    yield from zip(code.co_freevars, map(cloudpickle._get_cell_contents, cells), strict=True)
+    for name in cloudpickle._extract_code_globals(code):
         if name in function.__globals__:
-            yield from (name, function.__globals__[name])
+            yield name, function.__globals__[name]

@@ -132,6 +132,13 @@ def test_code_that_picks_its_modules_as_it_runs_finds_them_all(
     assert "unreached.py" not in captured.files
 
 
+SETUP_LINES = {
+    "pkgutil": "import pkgutil",
+    "runner": "import runpy as runner",
+    "run_path": "run_path = 'runs/7'\ndef resolve_name(): return ''",
+}
+
+
 @pytest.mark.parametrize(
     ("expression", "is_picking"),
     [
@@ -139,6 +146,11 @@ def test_code_that_picks_its_modules_as_it_runs_finds_them_all(
         ("importlib.import_module(app.__name__ + '.data').__name__", True),
         ("pkgutil.resolve_name(app.__name__ + '.data:__name__')", True),
         ("importlib.import_module('.data', app.__name__).__name__", True),
+        ("list(map(importlib.import_module, [app.__name__]))", True),
+        ("importlib.util.module_from_spec(importlib.util.find_spec(app.__name__))", True),
+        ("runner.run_module(app.__name__)", True),
+        ("importlib.util.find_spec(app.__name__) and 1", False),
+        ("app.__name__ + run_path + resolve_name()", False),
         ("pkgutil.get_data('app', 'data.py') and 1", False),
         ("importlib.metadata.version('cloudpickle')", False),
     ],
@@ -147,13 +159,14 @@ def test_code_that_picks_its_modules_as_it_runs_finds_them_all(
 def test_only_code_that_picks_modules_sends_more_and_none_of_those_stops_it(
     tmp_path, expression, is_picking, is_in_script
 ):
-    code = f"import app.data, importlib.metadata, pkgutil\ndef run(): return {expression}"
+    code = f"import app.data, importlib.metadata\ndef run(): return {expression}\n"
+    code += "".join(line for name, line in SETUP_LINES.items() if name in expression)
     files = {
         "app/__init__.py": "__path__.append('absent')",
         "app/data.py": "1",
         "app/core.py": code,
     }
-    files |= {"app/gui.py": "import app.fast", f"app/fast{EXTENSION_SUFFIXES[0]}": ""}
+    files |= {"app/gui.py": "1", f"app/fast{EXTENSION_SUFFIXES[0]}": ""}
     start = code if is_in_script else "from app.core import run"
     sent = Captured(tmp_path, f"{start}\nsubmit(run)", files).files
     assert ("app/gui.py" in sent, "is compiled" in sent.get("app/fast.py", "")) == (is_picking,) * 2

@@ -3,6 +3,11 @@
 import pickle
 from textwrap import indent
 
+import pytest
+
+from askmesh.client.needs.private_values import PrivateValues
+from askmesh.errors import UsageError
+from askmesh.pickling.definitions import definitions_of
 from tests.support.pickled_calls import Captured
 
 CONFIG = """
@@ -166,6 +171,44 @@ def test_a_scripts_global_travels_unless_it_holds_a_secret_variable(tmp_path, mo
     *refused, plain, length = captured(tmp_path, script).answers()
     assert ["holds the environment variable ZZ_KEY" in one for one in refused] == [True, True]
     assert (plain, length) == (["loud-and-clear", "postgresql"], 21)
+
+
+@pytest.mark.parametrize("secret", ["hush-hush-hush", "qzvhxkwpmrtbnjdl", "swordfish"])
+def test_only_the_same_value_in_env_lets_a_scripts_secret_go(monkeypatch, secret):
+    monkeypatch.setenv("ZZ_KEY", secret)
+    header = f"Bearer {secret}"
+    definitions = frozenset(definitions_of(lambda: header))
+    for env in {}, {"ZZ_KEY": None}, {"ZZ_KEY": "dummy"}:
+        with pytest.raises(UsageError, match=r"header, which <lambda> uses, holds .* ZZ_KEY"):
+            PrivateValues(env).without_texts(definitions)
+    assert PrivateValues({"OTHER": secret}).without_texts(definitions) < definitions
+
+
+SCRIPT_HOLDERS = {
+    "HELD = {'headers': [('Authorization', KEY)]}": "HELD",
+    "HELD = argparse.Namespace(key=KEY)": "HELD",
+    "class Config: HELD = KEY": "Config",
+    "@dataclass\nclass Config: key: str\nHELD = Config(KEY)": "HELD",
+    "@dataclass(slots=True)\nclass Config: key: str\nHELD = Config(KEY)": "HELD",
+    "HELD = [KEY]; HELD += [HELD] * 1000": "HELD",
+}
+
+
+def test_a_secret_variable_is_found_inside_a_scripts_values(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
+    script = "import argparse\nfrom dataclasses import dataclass\nKEY = os.environ['ZZ_KEY']\n"
+    for setup, name in SCRIPT_HOLDERS.items():
+        script += f"{setup}\n{refusal(f'submit(lambda: bool({name}))')}"
+    answers = captured(tmp_path, script).answers()
+    assert [one.split(",")[0] for one in answers] == ["HELD"] * len(SCRIPT_HOLDERS)
+
+
+def test_a_scripts_names_and_folders_are_no_secrets(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZZ_SORT_KEY", "customer_id")
+    monkeypatch.setenv("ZZ_TOKEN_CACHE_DIR", "/data/cache")
+    script = "customer_id, OUT = 7, '/data/cache/out'\n"
+    script += "def run():\n 'Gives the customer_id.'\n return customer_id, OUT\nsubmit(run)"
+    assert captured(tmp_path, script).answers() == [[7, "/data/cache/out"]]
 
 
 def test_a_variable_or_an_ignored_setting_is_neither_sent_nor_missed(tmp_path, monkeypatch):

@@ -8,14 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from askmesh.client.needs.needs import CallNeeds
 from askmesh.client.needs.plain_data import IsOwn, contents, parts_of
 from askmesh.errors import UsageError
-from askmesh.pickling.definitions import Definition, ScriptText
+from askmesh.pickling.definitions import Definition
 from askmesh.pickling.module_globals import attributes
+from askmesh.pickling.script_texts import ScriptText
 
 # These describe a machine, so the worker's own are the right ones.
 _OF_THE_WORKER = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "USER", "LANG", "CUDA_VISIBLE_DEVICES", "VIRTUAL_ENV", "_"}
 )
-_SECRET_NAME = re.compile("KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    "(KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL)(?!.*_(DIR|FILE|PATH)$)", re.IGNORECASE
+)
 _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 # In data, `key` and `token` are everyday words, so these are narrower.
 _CREDENTIAL_NAME = re.compile(
@@ -37,15 +40,18 @@ class PrivateValues:
                 raise _undecided(f"the code reads the environment variable {name}", name)
 
     def without_texts(self, definitions: frozenset[Definition]) -> frozenset[Definition]:
-        """Refuses a script's strings if one holds a secret variable. A plain word is none."""
+        """Refuses a script's string that holds a secret variable, unless `env` sends it too."""
         texts = {one for one in definitions if isinstance(one, ScriptText)}
         for name, value in os.environ.items() if texts else ():
-            if len(value) < _SECRET_CHARS or value.isalpha() or not _is_secret(name, value):
+            if len(value) < _SECRET_CHARS or not _is_secret(name, value) or self._is_sent(value):
                 continue
             for one in texts:
-                if value in one.text and self._is_undecided(name):
-                    what = f"a string that {one.function} uses holds the environment variable"
-                    raise _undecided(f"{what} {name}", name)
+                if _quotes(one.text, value):
+                    raise UsageError(
+                        f"{one.variable}, which {one.user} uses, holds the environment variable "
+                        f"{name}, which is not sent to nodes unless you say so",
+                        f"{_how_to_send(name)}, or take it out of {one.variable} first.",
+                    )
         return definitions - texts
 
     def may_send(self, what: str, data: bytes, origins: set[str], needs: CallNeeds) -> bool:
@@ -85,12 +91,20 @@ class PrivateValues:
                         "argument. If the call can do without it, set it to None first.",
                     )
 
+    def _is_sent(self, value: str) -> bool:
+        return any(value in text for text in self._env.values() if text)
+
     def _is_undecided(self, name: str) -> bool:
         return name in os.environ and name not in self._env and name not in _OF_THE_WORKER
 
 
 def _is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
+
+
+def _quotes(text: str, value: str) -> bool:
+    """A secret of letters alone counts only as a whole word: `postgres` is not in `postgresql`."""
+    return value in text and (not value.isalpha() or value in re.findall(r"[^\W\d_]+", text))
 
 
 def _is_credential(name: object, text: str) -> bool:
@@ -109,8 +123,12 @@ def _holds(data: bytes, name: str, value: str, needs: CallNeeds) -> bool:
 def _undecided(problem: str, name: str) -> UsageError:
     return UsageError(
         f"{problem}, which is not sent to nodes unless you say so",
-        f'Give the pool env={{"{name}": os.environ["{name}"]}}, or None to run without it.',
+        f"{_how_to_send(name)}, or None to run without it.",
     )
+
+
+def _how_to_send(name: str) -> str:
+    return f'Give the pool env={{"{name}": os.environ["{name}"]}}'
 
 
 def _texts(module: str) -> Iterator[str]:

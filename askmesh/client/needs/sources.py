@@ -1,6 +1,7 @@
 """Reads one of the user's modules without running it: its source, its data files, its imports."""
 
 import ast
+import inspect
 import os
 import re
 import sys
@@ -23,7 +24,7 @@ from askmesh.client.needs.distributions import SITE_FOLDERS
 from askmesh.client.needs.origins import Origins, origins_of
 from askmesh.errors import UsageError
 from askmesh.limits import MIB
-from askmesh.pickling.definitions import ANY_MODULE, IMPORTERS, MODULE_PICKERS
+from askmesh.pickling.definitions import ANY_MODULE, IMPORTERS, picks_modules
 
 MAX_DATA_BYTES = 256 * MIB
 MAX_DATA_FILES = 20_000
@@ -128,15 +129,15 @@ class Sources:
             with readable():
                 paths = sorted(folder.iterdir())
             for path in paths:
-                name = path.name.removesuffix(".py")
-                if "." not in name and name not in _NO_SUBMODULES and self._is_module(path):
+                name = self._module_name(path.absolute())
+                if name and "." not in name and name not in _NO_SUBMODULES:
                     yield f"{spec.name}.{name}"
 
-    def _is_module(self, path: Path) -> bool:
+    def _module_name(self, path: Path) -> str | None:
         if not path.is_dir():
-            return path.suffix == ".py"
-        path = path.absolute()
-        return not (path.is_symlink() or self._is_ignored(path) or _is_more_than_a_package(path))
+            return inspect.getmodulename(path)
+        is_apart = path.is_symlink() or self._is_ignored(path) or _is_more_than_a_package(path)
+        return None if is_apart else path.name
 
     def _is_ignored(self, path: Path) -> bool:
         return self._rules(path.parent).ignores(str(path), is_folder=path.is_dir())
@@ -208,35 +209,30 @@ def _is_more_than_a_package(folder: Path) -> bool:
 
 def _imports(tree: ast.AST) -> Iterator[str]:
     """Those that a worker could run."""
-    waiting = [tree]
+    waiting, used = [tree], set[str]()
     while waiting:
-        if _picks_module(node := waiting.pop()):
-            yield ANY_MODULE
-        match node:
+        match node := waiting.pop():
             case ast.Import(names):
+                used.update(one.name for one in names)
                 yield from (one.name for one in names)
             case ast.ImportFrom(module, names, level):
-                base = "." * level + (module or "")
+                used.add(base := "." * level + (module or ""))
                 yield base
                 yield from (base + "." * bool(module) + one.name for one in names)
             case ast.If(test, _, otherwise) if _is_never_true(ast.unparse(test)):
                 waiting += otherwise
                 continue
-            case ast.Call(function, [ast.Constant(str(name)), *_]):
-                if ast.unparse(function).endswith(tuple(IMPORTERS)):
+            case ast.Call(function, [ast.Constant(str(name)), *more], keywords):
+                if ast.unparse(function).rpartition(".")[2] in IMPORTERS:
+                    used.add(name)
                     yield name
+                    if list(map(ast.unparse, (*more, *keywords))) in ([], ["__package__"]):
+                        continue  # it is as good as an import statement
+            case ast.Name(name) | ast.Attribute(_, name) | ast.alias(name, str()):
+                used.add(name)
         waiting += ast.iter_child_nodes(node)
-
-
-def _picks_module(node: ast.AST) -> bool:
-    match node:
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments) if name in MODULE_PICKERS:
-            is_constant = bool(arguments) and isinstance(arguments[0], ast.Constant)
-            package = list(map(ast.unparse, (*arguments[1:], *node.keywords)))
-            return not (name in IMPORTERS and is_constant and package in ([], ["__package__"]))
-        case ast.alias(name, str()):
-            return name in MODULE_PICKERS
-    return False
+    if picks_modules(used):
+        yield ANY_MODULE
 
 
 def _is_never_true(test: str) -> bool:
