@@ -93,11 +93,10 @@ def modules_of(value: Any) -> Iterator[str]:
     """The names that this one object needs. `a.b` may be a module or something in module `a`."""
     if isinstance(value, ModuleType):
         yield value.__name__
-        if picks_modules({value.__name__}):
-            yield ANY_MODULE
     elif isinstance(value, FunctionType) and travels_whole(value):
         yield from imported_by(value.__code__, value.__globals__.get("__package__"))
-        if picks_modules(_names_in(value.__code__)):
+        modules = (one.__name__ for _, one in _outer_variables(value) if type(one) is ModuleType)
+        if picks_modules(_names_in(value.__code__).union(modules)):
             yield ANY_MODULE
     elif isinstance(value, type):
         if not travels_whole(value):
@@ -124,7 +123,7 @@ def definitions_of(value: Any) -> Iterator[Definition]:
         yield value
     elif isinstance(value, type):
         if travels_whole(value):
-            members = [one for one in vars(value).items() if not one[0].startswith("__")]
+            members = [one for one in vars(value).items() if not one[0].endswith("_")]
             yield from script_texts(value.__name__, members)
         else:
             yield value

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any, cast
@@ -10,6 +11,7 @@ from typing import Any, cast
 # Anything larger is data, and would be searched again at every call.
 _MAX_TEXT_CHARS = 16_384
 _MAX_VALUES = 256
+_PICKLING_METHODS = frozenset({"__getstate__", "__reduce__", "__reduce_ex__"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,15 @@ def _parts(value: Any) -> Iterable[object]:
         return dict.values(value)
     if issubclass(kind, list | tuple):
         return cast(Iterable[object], value)
-    if kind in (SimpleNamespace, Namespace) or kind.__module__ == "__main__":
+    if kind in (SimpleNamespace, Namespace) or _is_sent_as_it_is(kind):
         state = object.__getstate__(value)  # its attributes, also those in slots
         return () if state is None else (state,)
     return ()
+
+
+def _is_sent_as_it_is(kind: type) -> bool:
+    """Of a script's class. One that does its own pickling may leave its secrets out."""
+    if kind.__module__ != "__main__" or issubclass(kind, Enum):
+        return False
+    own = (base for base in kind.__mro__ if base.__module__ == "__main__")
+    return all(_PICKLING_METHODS.isdisjoint(vars(base)) for base in own)

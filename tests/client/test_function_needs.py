@@ -134,6 +134,7 @@ def test_code_that_picks_its_modules_as_it_runs_finds_them_all(
 
 SETUP_LINES = {
     "pkgutil": "import pkgutil",
+    "finder": "import pkgutil as finder",
     "runner": "import runpy as runner",
     "run_path": "run_path = 'runs/7'\ndef resolve_name(): return ''",
 }
@@ -148,6 +149,7 @@ SETUP_LINES = {
         ("importlib.import_module('.data', app.__name__).__name__", True),
         ("list(map(importlib.import_module, [app.__name__]))", True),
         ("importlib.util.module_from_spec(importlib.util.find_spec(app.__name__))", True),
+        ("finder.resolve_name(app.__name__)", True),
         ("runner.run_module(app.__name__)", True),
         ("importlib.util.find_spec(app.__name__) and 1", False),
         ("app.__name__ + run_path + resolve_name()", False),
@@ -170,6 +172,16 @@ def test_only_code_that_picks_modules_sends_more_and_none_of_those_stops_it(
     start = code if is_in_script else "from app.core import run"
     sent = Captured(tmp_path, f"{start}\nsubmit(run)", files).files
     assert ("app/gui.py" in sent, "is compiled" in sent.get("app/fast.py", "")) == (is_picking,) * 2
+
+
+def test_a_module_that_a_constant_names_travels(tmp_path):
+    core = """
+        from importlib import import_module as _import_module
+        from importlib.util import find_spec
+        def run(): return bool(find_spec("extras")), _import_module("helper").N
+    """
+    files = {"core.py": core, "extras.py": "", "helper.py": "N = 7"}
+    assert Captured(tmp_path, "from core import run\nsubmit(run)", files).answers() == [[True, 7]]
 
 
 def test_packages_are_pinned_and_their_dependencies_constrained(site):

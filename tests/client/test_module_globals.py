@@ -1,7 +1,7 @@
 """A call sees the globals of the user's modules as the caller has them, and no secret besides."""
 
 import pickle
-from textwrap import indent
+from textwrap import dedent, indent
 
 import pytest
 
@@ -176,10 +176,10 @@ def test_a_scripts_global_travels_unless_it_holds_a_secret_variable(tmp_path, mo
 @pytest.mark.parametrize("secret", ["hush-hush-hush", "qzvhxkwpmrtbnjdl", "swordfish"])
 def test_only_the_same_value_in_env_lets_a_scripts_secret_go(monkeypatch, secret):
     monkeypatch.setenv("ZZ_KEY", secret)
-    header = f"Bearer {secret}"
-    definitions = frozenset(definitions_of(lambda: header))
+    token = f"Bearer {secret}"
+    definitions = frozenset(definitions_of(lambda: token))
     for env in {}, {"ZZ_KEY": None}, {"ZZ_KEY": "dummy"}:
-        with pytest.raises(UsageError, match=r"header, which <lambda> uses, holds .* ZZ_KEY"):
+        with pytest.raises(UsageError, match=r"token, which <lambda> uses, holds .* ZZ_KEY"):
             PrivateValues(env).without_texts(definitions)
     assert PrivateValues({"OTHER": secret}).without_texts(definitions) < definitions
 
@@ -203,12 +203,30 @@ def test_a_secret_variable_is_found_inside_a_scripts_values(tmp_path, monkeypatc
     assert [one.split(",")[0] for one in answers] == ["HELD"] * len(SCRIPT_HOLDERS)
 
 
-def test_a_scripts_names_and_folders_are_no_secrets(tmp_path, monkeypatch):
+def test_a_script_that_gives_no_secret_away_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("ZZ_SORT_KEY", "customer_id")
     monkeypatch.setenv("ZZ_TOKEN_CACHE_DIR", "/data/cache")
-    script = "customer_id, OUT = 7, '/data/cache/out'\n"
-    script += "def run():\n 'Gives the customer_id.'\n return customer_id, OUT\nsubmit(run)"
-    assert captured(tmp_path, script).answers() == [[7, "/data/cache/out"]]
+    monkeypatch.setenv("ZZ_PASSWORD", "password")
+    script = dedent("""
+        class Careful:
+            def __getstate__(self): return {"key": None}
+        careful = Careful()
+        careful.key = os.environ["ZZ_SORT_KEY"]
+        customer_id, OUT, TOPIC = 7, "/data/cache/out", "password reset"
+        def run():
+            "Gives the customer_id."
+            return customer_id, OUT, TOPIC, careful.key
+        submit(run)
+    """)
+    assert captured(tmp_path, script).answers() == [[7, "/data/cache/out", "password reset", None]]
+
+
+def test_a_module_does_not_send_a_secret_that_it_read_from_a_variables_file(tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("hush-hush-hush")
+    monkeypatch.setenv("ZZ_TOKEN_FILE", str(tmp_path / "token"))
+    mine = "HEADER = open(os.environ['ZZ_TOKEN_FILE']).read()\ndef get(): return HEADER"
+    [answer] = captured(tmp_path, refusal("submit(mine.get)"), mine).answers()
+    assert "holds the environment variable ZZ_TOKEN_FILE" in answer
 
 
 def test_a_variable_or_an_ignored_setting_is_neither_sent_nor_missed(tmp_path, monkeypatch):

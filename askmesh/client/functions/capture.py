@@ -80,7 +80,8 @@ class Capture:
             future.definitions = call.definitions.union(*{slot.definitions for slot in call.slots})
         with self._lock:
             setup = self._setup_for(future.imports)
-            snapshot = self._snapshot(self._without_texts(future.definitions), settled)
+            future.definitions = self._without_texts(future.definitions)
+            snapshot = self._snapshot(future.definitions, settled)
             if snapshot.large:
                 snapshot.latest = ref(future)
             self._require_variables(snapshot, (*args, *(kwargs or {}).values()))

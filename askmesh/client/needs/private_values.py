@@ -16,9 +16,8 @@ from askmesh.pickling.script_texts import ScriptText
 _OF_THE_WORKER = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "USER", "LANG", "CUDA_VISIBLE_DEVICES", "VIRTUAL_ENV", "_"}
 )
-_SECRET_NAME = re.compile(
-    "(KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL)(?!.*_(DIR|FILE|PATH)$)", re.IGNORECASE
-)
+_SECRET_NAME = re.compile("KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_PLAIN_WORD = re.compile("[a-z]{1,11}")
 _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 # In data, `key` and `token` are everyday words, so these are narrower.
 _CREDENTIAL_NAME = re.compile(
@@ -46,7 +45,7 @@ class PrivateValues:
             if len(value) < _SECRET_CHARS or not _is_secret(name, value) or self._is_sent(value):
                 continue
             for one in texts:
-                if _quotes(one.text, value):
+                if _gives_away(one, name, value):
                     raise UsageError(
                         f"{one.variable}, which {one.user} uses, holds the environment variable "
                         f"{name}, which is not sent to nodes unless you say so",
@@ -102,9 +101,11 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
 
 
-def _quotes(text: str, value: str) -> bool:
-    """A secret of letters alone counts only as a whole word: `postgres` is not in `postgresql`."""
-    return value in text and (not value.isalpha() or value in re.findall(r"[^\W\d_]+", text))
+def _gives_away(found: ScriptText, name: str, value: str) -> bool:
+    """A path is no secret, and a word such as `password` may be in a text by chance."""
+    if value not in found.text or name.upper().endswith(("_DIR", "_FILE", "_PATH")):
+        return False
+    return not _PLAIN_WORD.fullmatch(value) or _is_secret(found.variable, found.text)
 
 
 def _is_credential(name: object, text: str) -> bool:

@@ -223,7 +223,7 @@ def _imports(tree: ast.AST) -> Iterator[str]:
                 waiting += otherwise
                 continue
             case ast.Call(function, [ast.Constant(str(name)), *more], keywords):
-                if ast.unparse(function).rpartition(".")[2] in IMPORTERS:
+                if ast.unparse(function).endswith((*IMPORTERS, "find_spec")):
                     used.add(name)
                     yield name
                     if list(map(ast.unparse, (*more, *keywords))) in ([], ["__package__"]):
