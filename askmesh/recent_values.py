@@ -16,22 +16,23 @@ class RecentValues(Generic[Value]):
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = self._left_bytes = limit_bytes
-        self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Value, int, Hashable]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def get(self, key: Hashable) -> Value | None:
-        if key not in self._entries:
+        if (entry := self._entries.get(key)) is None:
             return None
-        self._entries.move_to_end(key)
-        return self._entries[key][0]
+        value, _, own_key = entry
+        self._entries.move_to_end(own_key)  # which is found without comparing a long key again
+        return value
 
     def put(self, key: Hashable, value: Value, size_bytes: int) -> None:
         self.remove(key)
         if (size_bytes := size_bytes + _ENTRY_BYTES) > self._limit_bytes:
             return
-        self._entries[key] = value, size_bytes
+        self._entries[key] = value, size_bytes, key
         self._left_bytes -= size_bytes
         while self._left_bytes < 0:
             self.remove(next(iter(self._entries)))

@@ -5,32 +5,15 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
-from askmesh.dialects.encoding_cache import TURN_JSON
-from askmesh.dialects.json_shapes import Members
 from askmesh.errors import UsageError
-from askmesh.limits import MIB
 from askmesh.protocol.chat import Image, Turn
-from askmesh.recent_values import RecentValues
 
 Part = str | Image
 
 _BYTES_ONLY = "an image must be sent as base64 data: nothing on the mesh fetches a URL or a file id"
-_RECENT_TURNS = RecentValues[Turn](64 * MIB)
 
 
 def turn_of(role: str, parts: Iterable[Part], **fields: Any) -> Turn:
-    """A caller sends its whole history each time, so each turn of it is made only once."""
-    key = (role, parts := tuple(parts), *fields.items())
-    if fields.get("echo") is not None:  # which has no hash
-        return _new_turn(role, parts, fields)
-    if (turn := _RECENT_TURNS.get(key)) is None:
-        turn = _new_turn(role, parts, fields)
-        [text] = TURN_JSON.each([turn])
-        _RECENT_TURNS.put(key, turn, 3 * len(text))  # as its key, itself and JSON
-    return turn
-
-
-def _new_turn(role: str, parts: Iterable[Part], fields: Members) -> Turn:
     texts: list[str] = []
     images, size, after_text = [], 0, False
     for part in parts:

@@ -168,3 +168,34 @@ def test_any_servers_echo_comes_back_through_a_caller_of_this_dialect(name):
         [turn] = DIALECTS[name][1](to_json({EMPTY[name]: back})).task.turns
         assert reply.turn.echo.items() <= turn.echo.items()
         assert turn.model_copy(update={"echo": reply.turn.echo}) == reply.turn
+
+
+def test_a_history_that_grows_is_read_only_once(name):
+    rng = random.Random(5)
+    for _ in range(30):
+        turns = [turn for turn in some_request(rng, name).turns if turn.role != "system"]
+        later = [*turns, Turn(role="user", content=words(rng))]
+        first, second = (
+            DIALECTS[name][1](body_of(name, ModelRequest(each, max_tokens=9))).task.turns
+            for each in (later, [*later, Turn(role="assistant", content=words(rng))])
+        )
+        assert list(first) == later
+        assert all(old is new for old, new in zip(first, second[:-1], strict=True))
+
+
+def test_messages_that_python_finds_equal_are_kept_apart(name):
+    for arguments in ('{"a":1,"b":2}', '{"b":2,"a":1}', '{"a":true,"b":2}', '{"a":1.0,"b":2}'):
+        call = ToolCall(id="c", name="f", arguments=arguments)
+        turns = [Turn(role="user", content="Go"), Turn(role="assistant", calls=(call,))]
+        body = body_of(name, ModelRequest(turns, max_tokens=9)).replace(
+            to_json(arguments), arguments.encode()
+        )
+        [read] = DIALECTS[name][1](body).task.turns[1].calls
+        assert read.arguments.replace(" ", "") == arguments
+
+
+def test_a_wrong_message_is_named_by_its_place(name):
+    said = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "assistant")]
+    body = {EMPTY[name]: [*said, {"role": "user", "content": 5}]}
+    with pytest.raises(UsageError, match=rf"^{EMPTY[name]}\.3\.content"):
+        DIALECTS[name][1](to_json(body))

@@ -20,6 +20,7 @@ from askmesh.dialects.completions.reply_writer import CompletionWriter
 from askmesh.dialects.completions.shapes import ChatCall, ChatMessage, ChatPart, ImageUrl
 from askmesh.dialects.echo import unwrap
 from askmesh.dialects.json_shapes import Lenient, Members
+from askmesh.dialects.recent_turns import read_turns
 from askmesh.dialects.request_writer import SAMPLING
 from askmesh.errors import UsageError
 from askmesh.protocol.chat import JsonObject, ToolCall, ToolSpec, Turn
@@ -58,7 +59,7 @@ class _StreamOptions(Lenient):
 
 class _Request(CallersRequest):
     model: str = ANY_MODEL
-    messages: list[ChatMessage]
+    messages: list[Members]
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     response_format: _Format | None = None
@@ -88,10 +89,10 @@ def read_request(body: bytes) -> Asked:
         named = given.json_schema if given.type == "json_schema" else None
         schema = (named or given).output_schema()
         steering |= (named or given).steering()
-    limit = request.max_completion_tokens
+    limit, groups = request.max_completion_tokens, [[one] for one in request.messages]
     task = task_of(
         request.model,
-        map(_turn, request.messages),
+        read_turns("messages", groups, ChatMessage, partial(map, _turn)),
         tools,
         request.max_tokens if limit is None else limit,
         steering,

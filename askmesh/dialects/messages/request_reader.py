@@ -23,6 +23,7 @@ from askmesh.dialects.echo import PLAIN_REASONING, unwrap
 from askmesh.dialects.json_shapes import Lenient, Members
 from askmesh.dialects.messages.reply_writer import MessageWriter
 from askmesh.dialects.messages.shapes import BlockSource, ContentBlock, signed_thinking
+from askmesh.dialects.recent_turns import read_turns
 from askmesh.protocol.chat import JsonObject, ToolCall, ToolSpec, Turn
 
 # Claude Code's first system block differs in each request, so no server could cache what follows.
@@ -68,7 +69,7 @@ class _Output(Lenient):
 class _Request(CallersRequest):
     model: str = ANY_MODEL
     system: str | list[ContentBlock] | None = None
-    messages: list[_Message]
+    messages: list[Members]
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     max_tokens: int | None = None
@@ -102,7 +103,7 @@ def read_request(body: bytes) -> Asked:
         steering["reasoning_summary"] = "auto"
     task = task_of(
         request.model,
-        content.with_one_system_turn(list(_turns(request))),
+        content.with_one_system_turn(_all_turns(request)),
         chosen_tools(tools, [choice.name]) if choice.type == "tool" else tools,
         request.max_tokens,
         steering,
@@ -122,11 +123,14 @@ def _functions(tools: list[_Tool]) -> Iterator[ToolSpec]:
             raise schemaless_tool(tool.type)
 
 
-def _turns(request: _Request) -> Iterator[Turn]:
+def _all_turns(request: _Request) -> list[Turn]:
     system = [part for part in _parts(request.system) if not _is_attribution(part)]
-    if system:
-        yield content.turn_of("system", system)
-    for message in request.messages:
+    turns = read_turns("messages", [[one] for one in request.messages], _Message, _turns)
+    return [content.turn_of("system", system), *turns] if system else turns
+
+
+def _turns(messages: list[_Message]) -> Iterator[Turn]:
+    for message in messages:
         if isinstance(message.content, str):
             yield content.turn_of(message.role, [message.content])
         elif message.role == "assistant":

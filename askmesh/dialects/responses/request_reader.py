@@ -19,6 +19,7 @@ from askmesh.dialects.asked import (
 )
 from askmesh.dialects.echo import PLAIN_REASONING, unwrap
 from askmesh.dialects.json_shapes import Lenient, Members
+from askmesh.dialects.recent_turns import parse, read_turns
 from askmesh.dialects.request_writer import SAMPLING
 from askmesh.dialects.responses.reply_writer import ResponseWriter
 from askmesh.dialects.responses.shapes import ItemPart, ResponseItem, ResponseTool
@@ -29,6 +30,7 @@ from askmesh.protocol.chat import PHASES, Phase, ToolSpec, Turn
 _PASSED_ON = (*SAMPLING, "parallel_tool_calls")
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_ENDS_TURN = ("message", *_RESULTS)
 _STORED_ELSEWHERE = ("item_reference", "compaction")
 _SHOWN = {"instructions", "max_output_tokens", "previous_response_id", "temperature", "reasoning"}
 """The members of a request that its response repeats, with those that are passed on."""
@@ -53,7 +55,7 @@ class _Reasoning(Lenient):
 class _Request(CallersRequest):
     model: str = ANY_MODEL
     instructions: str | None = None
-    input: str | list[ResponseItem] = []
+    input: str | list[Members] = []
     previous_response_id: str | None = None
     tools: list[ResponseTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ResponseTool | None = None
@@ -71,13 +73,14 @@ class _Request(CallersRequest):
 def read_request(body: bytes, history_of: Callable[[str], Sequence[Turn]]) -> AskedResponse:
     request = _Request.model_validate_json(body)
     given, earlier = request.input, request.previous_response_id
-    items = [ResponseItem(role="user", content=given)] if isinstance(given, str) else given
-    history = (*(history_of(earlier) if earlier else ()), *_turns(items))
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    turns = read_turns("input", _groups(items), ResponseItem, _turns)
+    history = (*(history_of(earlier) if earlier else ()), *turns)
     toolbox = Toolbox()
     toolbox.add(request.tools or ())
-    for item in items:
-        if item.type == "additional_tools":
-            toolbox.add(item.tools or ())
+    for at, item in enumerate(items):
+        if item.get("type") == "additional_tools":
+            toolbox.add(parse("input", at, item, ResponseItem).tools or ())
     extra = request.model_extra or {}
     text, reasoning = request.text or _Text(), request.reasoning or _Reasoning()
     steering: Members = {name: extra.get(name) for name in _PASSED_ON}
@@ -115,6 +118,17 @@ def _chosen(
     if not isinstance(choice, ResponseTool):
         return tools, choice
     return chosen_tools(tools, [tool.name for tool in choice.tools or [choice]]), choice.mode
+
+
+def _groups(items: list[Members]) -> Iterator[list[Members]]:
+    """An assistant's turn may be several items. It ends at a result, or another role's message."""
+    group = []
+    for item in items:
+        group.append(item)
+        if item.get("type", "message") in _ENDS_TURN and item.get("role") != "assistant":
+            yield group
+            group = []
+    yield group
 
 
 def _turns(items: list[ResponseItem]) -> Iterator[Turn]:

@@ -1,16 +1,21 @@
 """Knows a conversation by its turns, and remembers which node and model last answered it."""
 
 import hashlib
+from itertools import accumulate
 from typing import NamedTuple
 
-from askmesh.dialects.encoding_cache import TURN_JSON
+from askmesh.dialects.encoding_cache import TURN_JSON, EncodingCache
 from askmesh.dialects.token_estimates import tokens_of
 from askmesh.limits import MIB
 from askmesh.market.buyer.orders import PromptFacts
-from askmesh.protocol.chat import LlmTask
+from askmesh.protocol.chat import LlmTask, Turn
 from askmesh.recent_values import RecentValues
 
 CONVERSATIONS_BYTES = 64 * MIB  # as the cache counts them, which makes 16,384 prompts
+
+_TURN_HASHES = EncodingCache[Turn, bytes](
+    lambda turn: hashlib.sha256(*TURN_JSON.each([turn])).digest()
+)
 
 
 class HashedPrompt:
@@ -20,13 +25,14 @@ class HashedPrompt:
         self.task = task
         tools = b"".join(tool.encode() for tool in task.tools)
         self.tools_digest = hashlib.sha256(tools).digest()
+        self.sizes = list(accumulate(map(len, TURN_JSON.each(task.turns)), initial=len(tools)))
+        """For each number of turns, their bytes with those of the tools."""
         chain = hashlib.sha256()
-        self.digests, self.sizes = [chain.hexdigest()], [len(tools)]
-        """For each number of turns, their hash, and their bytes with those of the tools."""
-        for text in TURN_JSON.each(task.turns):
-            chain.update(text)
+        self.digests = [chain.hexdigest()]
+        """For each number of turns, their hash."""
+        for digest in _TURN_HASHES.each(task.turns):
+            chain.update(digest)
             self.digests.append(chain.hexdigest())
-            self.sizes.append(self.sizes[-1] + len(text))
 
     def tokens(self, turns: int) -> int:
         return tokens_of(self.sizes[turns], self.task.turns[:turns])
