@@ -306,6 +306,11 @@ class TaskExecutor(Protocol):
     async def run(self, task: Any, context: JobContext) -> None:
         """Fill in `context.outcome`. Raise `JobFailed` to fail; a timeout or a cancel cancels."""
 
+    @property
+    def costs_only_time(self) -> bool:
+        """Whether its jobs are as safe to begin and then drop as an isolated task is."""
+        return False
+
 
 @runtime_checkable
 class HasTools(Protocol):

@@ -25,6 +25,10 @@ class LlmExecutor(NodeExecutor):
         self._models = models
         self._histories = HistoryCache()
 
+    @property
+    def costs_only_time(self) -> bool:
+        return not self._models.has_paid
+
     def _suited_model(self, task: LlmTask) -> str | None:
         """For a task that names none. The buyer chose this node by the same rule."""
         if len(offers := self._models.offers) < 2:

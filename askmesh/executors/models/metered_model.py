@@ -73,7 +73,7 @@ class MeteredModel:
         )
         self._dialect = _DIALECTS[settings.api](settings.model)
         self._schema_dialect = self._dialect
-        self._is_paid = bool(settings.key_env or settings.ecash_mint)
+        self.is_paid = bool(settings.key_env or settings.ecash_mint)
         """Whether its calls may cost the operator money."""
         self.ollama: OllamaWindow | None = None
         self.server = ModelHttp(name, settings, self._dialect, wallet)
@@ -99,7 +99,7 @@ class MeteredModel:
             self.offer = self.offer.model_copy(update={"context_tokens": window})
         is_ollama = found.software == "Ollama"  # whose cloud models need no key
         has_account = self.settings.key_env or self.settings.ecash_mint or is_ollama
-        self._is_paid = bool(has_account) and not listed.runs_here
+        self.is_paid = bool(has_account) and not listed.runs_here
         if not (is_ollama and window):
             self.ollama = None
         elif self.ollama is None or self.ollama.tokens != window:
@@ -120,7 +120,7 @@ class MeteredModel:
                 meter.charge(min(self._fuel(call.usage()) + unseen_fuel, meter.remaining))
             raise
         self._charge(call, meter)
-        if self._is_paid:
+        if self.is_paid:
             self._counted[meter] = call.counted()
         if request.verbatim:  # its buyer takes the rest from the result, also a cut one
             return reply
@@ -157,11 +157,11 @@ class MeteredModel:
     def _fit(self, call: ModelCall, wanted_tokens: int, meter: Meter) -> int:
         """Shrink the output limit to what the meter has left. Gives the fuel to reserve."""
         price = self.offer.fuel_per_token
-        is_cached = self._is_paid or self.settings.api == "anthropic"
+        is_cached = self.is_paid or self.settings.api == "anthropic"
         held_tokens = call.held_tokens(at_worst=True, is_cached=is_cached)
         is_ample = (held_tokens + wanted_tokens) * price <= meter.remaining
         is_trusted = time.monotonic() >= self._worst_case_until.get(meter.payer, 0)
-        if not (is_ample or self._is_paid) and is_trusted:
+        if not (is_ample or self.is_paid) and is_trusted:
             held_tokens = call.held_tokens(at_worst=False, is_cached=is_cached)
         meter.require((held_tokens + min(wanted_tokens, MIN_OUTPUT_TOKENS)) * price)
         call.max_tokens = min(wanted_tokens, meter.remaining // price - held_tokens)
@@ -194,7 +194,7 @@ class MeteredModel:
                 raise self.failure(error) from None
             except ModelError as error:
                 # Or a prompt could have its answer, or run up a provider's bill, for nothing.
-                if call.reply.stop and (self._is_paid or forwarder.pieces > pieces_before):
+                if call.reply.stop and (self.is_paid or forwarder.pieces > pieces_before):
                     self._charge(call, meter)
                 call.reset()
                 if field := refused.learn(error, controls, call.request.steering):

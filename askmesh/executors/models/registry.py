@@ -62,6 +62,11 @@ class Models:
         return tuple(model.offer_with_load() for model in self._working(embeds=True)[:MAX_MODELS])
 
     @property
+    def has_paid(self) -> bool:
+        """Whether a call of any model may cost the operator money."""
+        return any(one.metered.is_paid for each in self.sources.values() for one in each.models)
+
+    @property
     def down_names(self) -> tuple[str, ...]:
         down = [one.offer for one in self._all(embeds=False) if one.metered.trouble][:MAX_MODELS]
         return tuple(dict.fromkeys(name for one in down for name in (one.name, one.model)))

@@ -233,8 +233,10 @@ class SellerDriver(Driver[Sale, Input, Effect]):
             store.first(lambda _: tally(self._held_msat, account, -msat), key)
 
     def _is_harmless(self, sale: Sale, effect: Effect) -> bool:
-        is_free_to_drop = sale.job.task_type.is_isolated and not sale.job.payment.locks_funds
-        return isinstance(effect, machine.StartWork) and is_free_to_drop
+        if not isinstance(effect, machine.StartWork) or sale.job.payment.locks_funds:
+            return False
+        executor = self.resources.executors.get(sale.job.executor)
+        return sale.job.task_type.is_isolated or bool(executor and executor.costs_only_time)
 
     def _act(self, key: str, state: Sale, effects: list[Effect]) -> None:
         for effect in effects:

@@ -164,6 +164,6 @@ class Writer:
             loop = asyncio.get_running_loop()
             if gather_ms:
                 loop.call_later(gather_ms / 1000, self._flush)
-            else:  # after the first step of any task that this pass starts
-                loop.call_soon(loop.call_soon, self._flush)
+            else:  # after the first step of any task that this pass starts, and of any that it does
+                loop.call_soon(loop.call_soon, loop.call_soon, self._flush)
         return self._staged[job]
