@@ -105,13 +105,12 @@ class Turn(Wire):
     name: Name | None = None
     """Who speaks, where several share a role."""
 
-    @model_validator(mode="after")
-    def _check_parts(self) -> Self:
+    def model_post_init(self, _: object) -> None:
+        """A validator would run again for each task that is given this turn."""
         if self.images and self.role not in ("user", "tool"):
             raise ValueError("only a user's turn or a tool's result may hold an image")
         if self.phases and any(a[0] > b[0] for a, b in pairwise(self.phases)):
             raise ValueError("the phases must be in order")
-        return self
 
 
 _Detail = Annotated[Count, Field(exclude_if=not_)]  # 0.1.0 refuses a bundle that shows one

@@ -72,7 +72,8 @@ def fresh(size=64):
 
 
 def fresh_words(count):
-    return " ".join(secrets.token_hex(3) for _ in range(count))
+    """In one call, since it is made on the clock."""
+    return os.urandom(3 * count).hex(" ", 3)
 
 
 def fresh_history(turns, words):
