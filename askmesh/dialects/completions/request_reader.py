@@ -89,10 +89,10 @@ def read_request(body: bytes) -> Asked:
         named = given.json_schema if given.type == "json_schema" else None
         schema = (named or given).output_schema()
         steering |= (named or given).steering()
-    limit, groups = request.max_completion_tokens, [[one] for one in request.messages]
+    limit = request.max_completion_tokens
     task = task_of(
         request.model,
-        read_turns("messages", groups, ChatMessage, partial(map, _turn)),
+        read_turns("messages", zip(request.messages), ChatMessage, partial(map, _turn)),
         tools,
         request.max_tokens if limit is None else limit,
         steering,

@@ -125,7 +125,7 @@ def _functions(tools: list[_Tool]) -> Iterator[ToolSpec]:
 
 def _all_turns(request: _Request) -> list[Turn]:
     system = [part for part in _parts(request.system) if not _is_attribution(part)]
-    turns = read_turns("messages", [[one] for one in request.messages], _Message, _turns)
+    turns = read_turns("messages", zip(request.messages), _Message, _turns)
     return [content.turn_of("system", system), *turns] if system else turns
 
 
