@@ -1,7 +1,7 @@
 """A caller sends its whole history with each request, so each message of it is read only once."""
 
 import marshal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -23,7 +23,7 @@ _EXACT_BYTES = 2  # the last version of marshal whose bytes depend on the value 
 
 def read_turns(
     field: str,
-    groups: Iterable[Sequence[Members]],
+    groups: Iterable[tuple[Members, ...]],
     shape: type[Shape],
     read: Callable[[list[Shape]], Iterable[Turn]],
 ) -> list[Turn]:

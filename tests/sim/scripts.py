@@ -62,8 +62,9 @@ def script_of(task):
 
 
 class Scripted:
-    def __init__(self, process):
+    def __init__(self, process, costs_only_time=False):
         self._process = process
+        self.costs_only_time = costs_only_time
 
     async def run(self, task, context):
         script = script_of(task)

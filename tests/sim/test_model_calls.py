@@ -83,3 +83,19 @@ def test_a_nodes_log_names_the_code_of_a_failure(stage, pay):
     async def scenario():
         await stage.buy(Script(is_call=True), pay=pay)[1]
         assert stage.logged("llm job failed: model")
+
+
+@pytest.mark.parametrize("is_paid", [False, True])
+def test_only_a_call_that_costs_nobody_money_begins_before_its_sale_is_saved(stage, pay, is_paid):
+    node = stage.add_home("node")
+    node.has_paid_model = is_paid
+
+    @stage.play
+    async def scenario():
+        node.set_locked(True)
+        job_id, result = stage.buy(Script(is_call=True), pay=pay)
+        await sleep(2)
+        assert stage.runs[job_id] == (pay == "tab" and not is_paid)
+        assert not result.done()
+        node.set_locked(False)
+        assert ((await result).status, stage.runs[job_id]) == ("completed", 1)

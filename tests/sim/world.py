@@ -121,6 +121,7 @@ class Home:
         self.had_wrong_clock = False
         self.is_cut_off = False
         self.is_server_down = False
+        self.has_paid_model = False
         self.unsubscribed = ()
         self.write_failures = 0.0
         """The share of transactions that find the disk full."""
@@ -222,7 +223,8 @@ class Process:
         self._overhear(self.trader.services.sender)
         self.trader.start()
         if self.role == "node":
-            executors = dict.fromkeys(("wasm", "agent", "llm"), Scripted(self))
+            executors = dict.fromkeys(("wasm", "agent"), Scripted(self))
+            executors["llm"] = Scripted(self, costs_only_time=not self.home.has_paid_model)
             self.trader.sell(executors, self._offer())
         self.idle_tasks = len(self.trader.services.supervisor.tasks)
         if self.role == "client":

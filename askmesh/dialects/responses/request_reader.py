@@ -120,15 +120,14 @@ def _chosen(
     return chosen_tools(tools, [tool.name for tool in choice.tools or [choice]]), choice.mode
 
 
-def _groups(items: list[Members]) -> Iterator[list[Members]]:
+def _groups(items: list[Members]) -> Iterator[tuple[Members, ...]]:
     """An assistant's turn may be several items. It ends at a result, or another role's message."""
-    group = []
-    for item in items:
-        group.append(item)
+    start = 0
+    for end, item in enumerate(items, 1):
         if item.get("type", "message") in _ENDS_TURN and item.get("role") != "assistant":
-            yield group
-            group = []
-    yield group
+            yield tuple(items[start:end])
+            start = end
+    yield tuple(items[start:])
 
 
 def _turns(items: list[ResponseItem]) -> Iterator[Turn]:

@@ -6,6 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from askmesh.errors import JobFailed, UsageError
+from askmesh.executors.llm.executor import LlmExecutor
 from askmesh.executors.models import http as server_module
 from askmesh.executors.models import registry
 from askmesh.executors.models.registry import Models
@@ -144,3 +145,10 @@ def test_a_url_is_taken_as_people_paste_it(tail):
 def test_settings_that_cannot_work_are_refused(fields):
     with pytest.raises(ValidationError):
         local(**fields)
+
+
+def test_one_model_with_a_key_makes_every_call_wait_for_its_save(monkeypatch):
+    monkeypatch.setenv("ZZ_KEY", "hush")
+    free = {"default": local()}
+    assert LlmExecutor(Models(free)).costs_only_time
+    assert not LlmExecutor(Models(free | {"paid": local(key_env="ZZ_KEY")})).costs_only_time
