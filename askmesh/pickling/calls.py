@@ -10,7 +10,7 @@ from typing import Any
 from askmesh.errors import UsageError
 from askmesh.pickling.definitions import Definition, fixed_parts
 from askmesh.pickling.loader import FUNCTION_MARK, GLOBALS_MARK, SLOTS_HEADER, load
-from askmesh.pickling.shared_values import Lookup, Shared, Splitter
+from askmesh.pickling.shared_values import Guard, Lookup, Shared, Splitter
 from askmesh.pickling.stable_hash import stable_hash
 
 __all__ = ["CallPickler", "PickledCall", "Shared", "SingleUse", "load"]
@@ -66,8 +66,15 @@ class CallPickler:
     one of the call's `slots`. `keyed` turns the stable hashes on.
     """
 
-    def __init__(self, lookup: Lookup = lambda _: None, *, keyed: bool = False) -> None:
+    def __init__(
+        self,
+        lookup: Lookup = lambda _: None,
+        guard: Guard = lambda *_: None,
+        *,
+        keyed: bool = False,
+    ) -> None:
         self._lookup = lookup
+        self._guard = guard
         self._keyed = keyed
         self._functions: dict[tuple[int, ...], tuple[Shared, list[object]]] = {}
 
@@ -127,13 +134,15 @@ class CallPickler:
         splitter = Splitter(self._lookup, None if single else function)
         splitter.arguments.update(map(id, single.reused if single else ()))
         part = splitter.split(call, [*args, *named.values()])
+        splitter.guard(part, self._guard)
         if self._keyed:
             digest = self._digest(call, part.data, part.slots)
         slots = tuple(part.slots.values())
         return PickledCall(part.data, part.shared, slots, part.imports, part.definitions, digest)
 
     def _share(self, value: object) -> Shared | None:
-        part = Splitter(self._lookup).split(value)
+        splitter = Splitter(self._lookup)
+        splitter.guard(part := splitter.split(value), self._guard)
         if part.slots:
             return None
         return part.as_shared(self._digest(value, part.data) if self._keyed else "")

@@ -4,13 +4,15 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from importlib.util import resolve_name
 from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
     MethodDescriptorType,
     MethodWrapperType,
     ModuleType,
@@ -19,8 +21,6 @@ from types import (
 from typing import Any
 
 from cloudpickle import cloudpickle
-
-from askmesh.pickling.script_texts import ScriptText, script_texts
 
 _CONSTANTS = frozenset({int, float, complex, bool, type(None), str, bytes})
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -31,6 +31,12 @@ _NATIVE_METHODS = (
     MethodWrapperType,
 )
 _SMALL_CONSTANT_BYTES = 4096
+_HOLD_NO_TEXT = frozenset(
+    {
+        *(int, float, bool, type(None)),
+        *(ModuleType, FunctionType, type, GetSetDescriptorType, MemberDescriptorType),
+    }
+)
 
 IMPORTERS = frozenset({"import_module", "__import__"})
 _MODULE_PICKERS = IMPORTERS | {
@@ -40,9 +46,9 @@ _MODULE_PICKERS = IMPORTERS | {
 ANY_MODULE = "*"
 """Among the modules of code that picks them as it runs."""
 
-Definition = ScriptText | ModuleType | type | FunctionType | tuple[str, CodeType] | str
+Definition = ModuleType | type | FunctionType | tuple[str, CodeType] | str
 """What a worker imports; the module and code of a function that travels whole; or a string among
-that function's globals, which may name an environment variable or, as `ScriptText`, hold one."""
+that function's globals, which may name an environment variable."""
 ENVIRONMENT_NAMES = frozenset({"environ", "environb", "getenv", "getenvb"})
 
 
@@ -116,21 +122,30 @@ def definitions_of(value: Any) -> Iterator[Definition]:
     if type(value) is FunctionType and travels_whole(value):
         code = value.__code__
         yield str(value.__globals__.get("__name__")), code
-        yield from script_texts(value.__name__, _variables(value))
         if not ENVIRONMENT_NAMES.isdisjoint(code.co_names):
             yield from (one for one in _members(value) if type(one) is str and one.isidentifier())
     elif isinstance(value, ModuleType | FunctionType):
         yield value
     elif isinstance(value, type):
-        if travels_whole(value):
-            members = [one for one in vars(value).items() if not one[0].endswith("_")]
-            yield from script_texts(value.__name__, members)
-        else:
+        if not travels_whole(value):
             yield value
     elif callable(value):
         inner = getattr(value, "__wrapped__", None)
         if type(inner) is FunctionType and not travels_whole(value):
             yield inner
+
+
+def variables_of(value: Any) -> dict[str, object]:
+    """The data that travels inside a script's function or class, by the names that its code uses.
+
+    The functions and classes that it names are left out, since they have their own.
+    """
+    found: Iterable[tuple[str, object]] = ()
+    if type(value) is FunctionType and travels_whole(value):
+        found = _variables(value)
+    elif isinstance(value, type) and value.__module__ != "builtins" and travels_whole(value):
+        found = (one for one in vars(value).items() if one[0] != "__doc__")
+    return {name: one for name, one in found if type(one) not in _HOLD_NO_TEXT}
 
 
 def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
@@ -207,7 +222,6 @@ def _members(function: FunctionType) -> Iterator[object]:
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
-    """The values that travel with a function, each under the name that its code uses."""
     parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
     yield from zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)
     yield from (function.__kwdefaults__ or {}).items()

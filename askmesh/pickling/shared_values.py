@@ -4,7 +4,8 @@ import io
 import pickle
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
@@ -15,7 +16,13 @@ from weakref import WeakValueDictionary
 
 from askmesh.errors import UsageError
 from askmesh.pickling.class_ids import give_stable_id
-from askmesh.pickling.definitions import Definition, DefinitionPickler, definitions_of, modules_of
+from askmesh.pickling.definitions import (
+    Definition,
+    DefinitionPickler,
+    definitions_of,
+    modules_of,
+    variables_of,
+)
 from askmesh.pickling.loader import FUNCTION_MARK
 
 Lookup = Callable[[Any], object]
@@ -33,6 +40,18 @@ _COPYABLE = (
     *(str, bytes, tuple, frozenset, Enum),
     *(type, FunctionType, BuiltinFunctionType, CodeType, ModuleType),
 )
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptVariable:
+    name: str
+    user: str
+    """The name of the function or class that it travels in."""
+    data: bytes = field(repr=False)
+
+
+Guard = Callable[[Sequence[bytes], Iterator[ScriptVariable]], None]
+"""May refuse the pickles of one value. Each variable among them is pickled anew as it is read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +95,7 @@ class Splitter:
         self.arguments: set[int] = set()
         self.annotations: set[int] = set()
         """Those of functions, which may be copied as the functions are."""
+        self._variables: dict[tuple[str, str, int], object] = {}
         self._splits_containers = True
         self._parts: dict[int, tuple[object, tuple[str, Shared] | None]] = {}
         self._leaves: dict[int, tuple[object, Shared | None]] = {}
@@ -98,6 +118,21 @@ class Splitter:
 
     def whole(self, value: object) -> PicklePart:
         return _PartPickler(self, splits=False).part(value)
+
+    def note_variables(self, owner: Any) -> None:
+        for name, value in variables_of(owner).items():
+            self._variables[name, owner.__name__, id(value)] = value
+
+    def guard(self, part: PicklePart, check: Guard) -> None:
+        """For what `split` has just given."""
+        if self._variables:
+            others = (found[1].data for _, found in self._parts.values() if found)
+            check([part.data, *others], self._pickled_variables())
+
+    def _pickled_variables(self) -> Iterator[ScriptVariable]:
+        for (name, user, _), value in self._variables.items():
+            with suppress(UsageError):  # cloudpickle leaves out such members of a class
+                yield ScriptVariable(name, user, Splitter(self.lookup).whole(value).data)
 
     def part_for(self, value: object) -> tuple[str, Shared] | None:
         """The persistent id and the shared value, if `value` is to be split off."""
@@ -205,6 +240,7 @@ class _PartPickler(DefinitionPickler):
         self._latest = value
         self._imports.update(modules_of(value))
         self._definitions.update(definitions_of(value))
+        self._splitter.note_variables(value)
         give_stable_id(value, self._name_handle)
         reduced = super().reducer_override(value)
         if type(value) is FunctionType and reduced is not NotImplemented:

@@ -11,6 +11,7 @@ import pytest
 
 from askmesh.client.needs import sources
 from askmesh.client.needs.needs import CallNeeds
+from askmesh.client.needs.private_values import PrivateValues
 from askmesh.errors import UsageError
 from askmesh.protocol.packs import unpack_files
 from tests.support.pickled_calls import Captured, write_files
@@ -282,6 +283,25 @@ def test_a_link_to_a_data_file_travels_only_if_that_file_does(site):
         "zz_data/v2": b"2",
         "zz_data/latest": b"2",
     }
+
+
+def test_a_data_file_that_holds_a_secret_variable_goes_with_no_call(site, monkeypatch):
+    monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
+    files = {
+        "zz_data/__init__.py": "",
+        "zz_data/app.ini": "key = hush-hush-hush",
+        "zz_other.py": "",
+    }
+    write_files(site, files)
+    needs = CallNeeds(check_data=PrivateValues({}).check_data_files)
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"data file zz_data/app.ini holds .* ZZ_KEY"):
+            needs.add(frozenset({"zz_data"}))
+    needs.add(frozenset({"zz_other"}))
+    assert list(unpack_files(needs.modules)) == ["zz_other.py"]
+    allowed = CallNeeds(check_data=PrivateValues({"ZZ_KEY": "hush-hush-hush"}).check_data_files)
+    allowed.add(frozenset({"zz_data"}))
+    assert "zz_data/app.ini" in unpack_files(allowed.modules)
 
 
 def test_data_past_the_limits_is_refused_by_name(site, monkeypatch):

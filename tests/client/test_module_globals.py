@@ -7,7 +7,7 @@ import pytest
 
 from askmesh.client.needs.private_values import PrivateValues
 from askmesh.errors import UsageError
-from askmesh.pickling.definitions import definitions_of
+from askmesh.pickling.calls import CallPickler
 from tests.support.pickled_calls import Captured
 
 CONFIG = """
@@ -177,11 +177,14 @@ def test_a_scripts_global_travels_unless_it_holds_a_secret_variable(tmp_path, mo
 def test_only_the_same_value_in_env_lets_a_scripts_secret_go(monkeypatch, secret):
     monkeypatch.setenv("ZZ_KEY", secret)
     token = f"Bearer {secret}"
-    definitions = frozenset(definitions_of(lambda: token))
+
+    def dump(env):
+        return CallPickler(guard=PrivateValues(env).check_script).dump(lambda: token, ())
+
     for env in {}, {"ZZ_KEY": None}, {"ZZ_KEY": "dummy"}:
         with pytest.raises(UsageError, match=r"token, which <lambda> uses, holds .* ZZ_KEY"):
-            PrivateValues(env).without_texts(definitions)
-    assert PrivateValues({"OTHER": secret}).without_texts(definitions) < definitions
+            dump(env)
+    assert secret.encode() in dump({"OTHER": secret}).shared[0].data
 
 
 SCRIPT_HOLDERS = {
@@ -191,12 +194,20 @@ SCRIPT_HOLDERS = {
     "@dataclass\nclass Config: key: str\nHELD = Config(KEY)": "HELD",
     "@dataclass(slots=True)\nclass Config: key: str\nHELD = Config(KEY)": "HELD",
     "HELD = [KEY]; HELD += [HELD] * 1000": "HELD",
+    "HELD = [*map(str, range(50_000)), KEY]": "HELD",
+    "HELD = 'text ' * 50_000 + KEY": "HELD",
+    "HELD = {KEY.encode()}": "HELD",
+    "HELD = functools.partial(print, KEY)": "HELD",
+    "HELD = urllib.request.Request('http://localhost', headers={'Key': KEY})": "HELD",
+    "class HELD(enum.Enum): FIRST = KEY": "HELD",
+    "HELD = KEY\ndef inner(): return HELD\nOUTER = [inner]": "OUTER",
 }
 
 
 def test_a_secret_variable_is_found_inside_a_scripts_values(tmp_path, monkeypatch):
     monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
-    script = "import argparse\nfrom dataclasses import dataclass\nKEY = os.environ['ZZ_KEY']\n"
+    script = "import argparse, enum, functools, urllib.request\nfrom dataclasses import dataclass\n"
+    script += "KEY = os.environ['ZZ_KEY']\n"
     for setup, name in SCRIPT_HOLDERS.items():
         script += f"{setup}\n{refusal(f'submit(lambda: bool({name}))')}"
     answers = captured(tmp_path, script).answers()
@@ -207,18 +218,21 @@ def test_a_script_that_gives_no_secret_away_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("ZZ_SORT_KEY", "customer_id")
     monkeypatch.setenv("ZZ_TOKEN_CACHE_DIR", "/data/cache")
     monkeypatch.setenv("ZZ_PASSWORD", "password")
+    monkeypatch.setenv("ZZ_API_KEY", "hush-hush-hush")
     script = dedent("""
         class Careful:
             def __getstate__(self): return {"key": None}
         careful = Careful()
-        careful.key = os.environ["ZZ_SORT_KEY"]
+        careful.key = os.environ["ZZ_API_KEY"]
         customer_id, OUT, TOPIC = 7, "/data/cache/out", "password reset"
         def run():
             "Gives the customer_id."
             return customer_id, OUT, TOPIC, careful.key
-        submit(run)
+        ROWS = [{"customer_id": 7}]
+        submit(run), submit(lambda key: len(ROWS) + len(key), os.environ["ZZ_API_KEY"])
     """)
-    assert captured(tmp_path, script).answers() == [[7, "/data/cache/out", "password reset", None]]
+    ran, counted = captured(tmp_path, script).answers()
+    assert (ran, counted) == ([7, "/data/cache/out", "password reset", None], 15)
 
 
 def test_a_module_does_not_send_a_secret_that_it_read_from_a_variables_file(tmp_path, monkeypatch):

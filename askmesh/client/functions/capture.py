@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -39,17 +39,16 @@ class Capture:
         *,
         keyed: bool,
     ) -> None:
-        self.pickler = CallPickler(_slot_for, keyed=keyed)
+        self._private = PrivateValues(env)
+        self.pickler = CallPickler(_slot_for, self._private.check_script, keyed=keyed)
         self.held_bytes = 0
         """Those of every call so far."""
         self._keyed = keyed
-        self._packages = packages
+        self._new_needs = partial(CallNeeds, packages, self._private.check_data_files)
         self._lock = threading.RLock()
-        self._needs = CallNeeds(packages)
+        self._needs = self._new_needs()
         self.setup = WorkerSetup(self._needs.environment, self._needs.modules)
         self._counted: WeakSet[Shared] = WeakSet()
-        self._private = PrivateValues(env)
-        self._without_texts = lru_cache(_KEPT_SNAPSHOTS)(self._private.without_texts)
         self._globals = SentGlobals(self.pickler, self._private)
         self._snapshots: _Snapshots = {}
         self.initializer = None if initializer is None else self._share_initializer(initializer)
@@ -80,7 +79,6 @@ class Capture:
             future.definitions = call.definitions.union(*{slot.definitions for slot in call.slots})
         with self._lock:
             setup = self._setup_for(future.imports)
-            future.definitions = self._without_texts(future.definitions)
             snapshot = self._snapshot(future.definitions, settled)
             if snapshot.large:
                 snapshot.latest = ref(future)
@@ -103,7 +101,7 @@ class Capture:
     def _share_initializer(self, initializer: Callable[[], object]) -> Shared:
         first = self.pickler.share(initializer)
         self._needs.add(first.imports)
-        snapshot = self._globals.take(self._without_texts(first.definitions), self._needs)
+        snapshot = self._globals.take(first.definitions, self._needs)
         self._require_variables(snapshot, ())
         self._globals.of_initializer = snapshot.reads.assigned | snapshot.places
         call = PickledCall(first.data, first.shared, (), first.imports, frozenset(), first.digest)
@@ -134,7 +132,7 @@ class Capture:
 
     def _setup_for(self, imports: frozenset[str]) -> WorkerSetup:
         if self.setup.has_failed:  # or one package that no node can get would fail all later calls
-            self._needs, self._snapshots = CallNeeds(self._packages), {}
+            self._needs, self._snapshots = self._new_needs(), {}
         needs, last = self._needs, self.setup
         needs.add(imports)
         if needs.environment is not last.environment:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -42,7 +42,13 @@ class CallNeeds:
     Each stays the same object until it changes.
     """
 
-    def __init__(self, packages: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        packages: Sequence[str] = (),
+        check_data: Callable[[Mapping[str, bytes]], None] = lambda _: None,
+    ) -> None:
+        """`check_data` may refuse the data files that some imports lead to."""
+        self._check_data = check_data
         self._packages = [packages] if isinstance(packages, str) else list(packages)
         for text in self._packages:
             try:
@@ -140,6 +146,7 @@ class CallNeeds:
         if ANY_MODULE in seen and not whole_packages:
             return self._follow(imports, whole_packages=True)
         files = sorted(reach.files.items())
+        self._check_data({path: data for path, data in files if not path.endswith(".py")})
         wanted = self._environment(reach).model_dump_json().encode()
         reach.digest = sha256(pack([("", wanted), *files])).hexdigest()
         return reach

@@ -3,21 +3,24 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from askmesh.client.needs.needs import CallNeeds
 from askmesh.client.needs.plain_data import IsOwn, contents, parts_of
 from askmesh.errors import UsageError
-from askmesh.pickling.definitions import Definition
 from askmesh.pickling.module_globals import attributes
-from askmesh.pickling.script_texts import ScriptText
+from askmesh.pickling.shared_values import ScriptVariable
 
 # These describe a machine, so the worker's own are the right ones.
 _OF_THE_WORKER = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "USER", "LANG", "CUDA_VISIBLE_DEVICES", "VIRTUAL_ENV", "_"}
 )
 _SECRET_NAME = re.compile("KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SURELY_SECRET_NAME = re.compile("API|ACCESS|PRIVATE|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_PATH_ENDINGS = ("_DIR", "_FILE", "_PATH")
 _PLAIN_WORD = re.compile("[a-z]{1,11}")
+_WORDS = re.compile("[a-z]+(_[a-z]+)+")
 _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 # In data, `key` and `token` are everyday words, so these are narrower.
 _CREDENTIAL_NAME = re.compile(
@@ -38,20 +41,18 @@ class PrivateValues:
             if type(name) is str and name.isidentifier() and self._is_undecided(name):
                 raise _undecided(f"the code reads the environment variable {name}", name)
 
-    def without_texts(self, definitions: frozenset[Definition]) -> frozenset[Definition]:
-        """Refuses a script's string that holds a secret variable, unless `env` sends it too."""
-        texts = {one for one in definitions if isinstance(one, ScriptText)}
-        for name, value in os.environ.items() if texts else ():
-            if len(value) < _SECRET_CHARS or not _is_secret(name, value) or self._is_sent(value):
-                continue
-            for one in texts:
-                if _gives_away(one, name, value):
-                    raise UsageError(
-                        f"{one.variable}, which {one.user} uses, holds the environment variable "
-                        f"{name}, which is not sent to nodes unless you say so",
-                        f"{_how_to_send(name)}, or take it out of {one.variable} first.",
-                    )
-        return definitions - texts
+    def check_script(self, pickles: Sequence[bytes], variables: Iterator[ScriptVariable]) -> None:
+        """A secret variable may be in a call's arguments, but not in its script's globals."""
+        if secrets := self._secrets_in(pickles):
+            # The smallest that holds it is the one to name.
+            for one in sorted(variables, key=lambda one: len(one.data)):
+                what = f"{one.name}, which {one.user} uses,"
+                _refuse_holder(what, one.name, one.data, secrets)
+
+    def check_data_files(self, files: Mapping[str, bytes]) -> None:
+        if files and (secrets := self._secrets_in(files.values())):
+            for path, data in files.items():
+                _refuse_holder(f"the data file {path}", Path(path).name, data, secrets)
 
     def may_send(self, what: str, data: bytes, origins: set[str], needs: CallNeeds) -> bool:
         """Of a global's pickle. If not, the worker's import is to give it."""
@@ -90,6 +91,17 @@ class PrivateValues:
                         "argument. If the call can do without it, set it to None first.",
                     )
 
+    def _secrets_in(self, holders: Collection[bytes]) -> dict[str, str]:
+        """Apart from those that `env` sends, and paths."""
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if len(value) >= _SECRET_CHARS
+            and _is_secret(name, value)
+            and not (name.upper().endswith(_PATH_ENDINGS) or self._is_sent(value))
+            and any(os.fsencode(value) in data for data in holders)
+        }
+
     def _is_sent(self, value: str) -> bool:
         return any(value in text for text in self._env.values() if text)
 
@@ -101,11 +113,22 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
 
 
-def _gives_away(found: ScriptText, name: str, value: str) -> bool:
-    """A path is no secret, and a word such as `password` may be in a text by chance."""
-    if value not in found.text or name.upper().endswith(("_DIR", "_FILE", "_PATH")):
-        return False
-    return not _PLAIN_WORD.fullmatch(value) or _is_secret(found.variable, found.text)
+def _refuse_holder(what: str, holder: str, data: bytes, secrets: Mapping[str, str]) -> None:
+    for name, value in secrets.items():
+        if os.fsencode(value) in data and _gives_away(holder, data, name, value):
+            raise UsageError(
+                f"{what} holds the environment variable {name}, "
+                "which is not sent to nodes unless you say so",
+                f"{_how_to_send(name)}, or take it out of {holder} first.",
+            )
+
+
+def _gives_away(holder: str, data: bytes, name: str, value: str) -> bool:
+    """A word such as `password`, or a SORT_KEY such as `user_id`, may be in any data by chance."""
+    is_column = _WORDS.fullmatch(value) and not _SURELY_SECRET_NAME.search(name)
+    if not (is_column or _PLAIN_WORD.fullmatch(value)):
+        return True
+    return bool(_SECRET_NAME.search(holder)) or f":{value}@".encode() in data
 
 
 def _is_credential(name: object, text: str) -> bool:
