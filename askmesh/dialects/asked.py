@@ -75,6 +75,11 @@ def schemaless_tool(kind: str) -> UsageError:
     return UsageError(f"tools: {kind[:80]} has no schema; give it as a function with one")
 
 
+def misshapen_tool(index: int, shape: str) -> UsageError:
+    """As a rule it is written for another API. To leave it out would hide that."""
+    return UsageError(f"tools.{index}: in this API, a function is given as {shape}")
+
+
 def chosen_tools(tools: Iterable[ToolSpec], names: Collection[str]) -> list[ToolSpec]:
     """The others are left out, since some servers pass over a choice by name in silence."""
     chosen = [tool for tool in tools if tool.name in names]
@@ -95,11 +100,13 @@ def task_of(
     steering: Members,
     **fields: Any,
 ) -> LlmTask:
-    tools = tuple(tools)
+    turns, tools = tuple(turns), tuple(tools)
+    if not turns:
+        raise UsageError("the request has no message for the model")
     if steering.get("tool_choice") == "required" and not tools:
         raise UsageError("tool_choice: a call is required, but no tool is one that you run")
     return LlmTask(
-        turns=tuple(turns),
+        turns=turns,
         model=None if model == ANY_MODEL else model,
         tools=tools,
         max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's word for no limit

@@ -77,4 +77,4 @@ def data_url(image: Image) -> str:
 
 
 def unsupported_part(kind: str) -> UsageError:
-    return UsageError(f"the mesh's models take text and images, and not {kind[:80]}")
+    return UsageError(f"the mesh takes this API's parts for text and images, and not {kind[:80]}")

@@ -2,10 +2,12 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 from pydantic_core import to_json
 
+from askmesh.dialects import recent_turns
 from askmesh.dialects.completions import request_reader as completions
 from askmesh.dialects.completions.request_writer import Completions
 from askmesh.dialects.draft import Draft
@@ -18,7 +20,9 @@ from askmesh.dialects.responses import request_reader as responses
 from askmesh.dialects.responses.request_writer import Responses
 from askmesh.dialects.sse import EventStream
 from askmesh.errors import UsageError
+from askmesh.limits import MIB
 from askmesh.protocol.chat import Image, Reply, Steering, ToolCall, ToolSpec, Turn, Usage
+from askmesh.recent_values import RecentValues
 from tests.support.json_values import distort
 
 DIALECTS = {
@@ -199,3 +203,50 @@ def test_a_wrong_message_is_named_by_its_place(name):
     body = {EMPTY[name]: [*said, {"role": "user", "content": 5}]}
     with pytest.raises(UsageError, match=rf"^{EMPTY[name]}\.3\.content"):
         DIALECTS[name][1](to_json(body))
+
+
+@pytest.mark.parametrize("written_for", DIALECTS)
+def test_a_tool_that_is_written_for_another_api_is_refused(name, written_for):
+    tool = ToolSpec(name="f", parameters={"type": "object"})
+    request = ModelRequest([Turn(role="user", content="Go")], [tool], max_tokens=9)
+    body = json.loads(body_of(name, request))
+    body["tools"] = json.loads(body_of(written_for, request))["tools"]
+    if name == written_for:
+        assert DIALECTS[name][1](to_json(body)).task.tools == (tool,)
+    else:
+        with pytest.raises(UsageError, match=r"^tools\.0: in this API"):
+            DIALECTS[name][1](to_json(body))
+
+
+def test_an_error_deep_in_a_message_is_named_by_its_place(name):
+    field, hello = EMPTY[name], {"role": "user", "content": "Hi"}
+    errors = {
+        rf"^{field}\.1\.content\.0\.text: ": [{"type": "text", "text": 5}],
+        rf"^{field}\.1: .* not sound$": [{"type": "sound"}],
+    }
+    for error, parts in errors.items():
+        with pytest.raises(UsageError, match=error):
+            DIALECTS[name][1](to_json({field: [hello, {"role": "user", "content": parts}]}))
+    with pytest.raises(UsageError, match="has no message"):
+        DIALECTS[name][1](to_json({field: []}))
+
+
+def test_the_turns_that_are_kept_take_no_more_memory_than_their_limit(name, monkeypatch):
+    monkeypatch.setattr(recent_turns, "_RECENT_TURNS", RecentValues(MIB))
+    rng = random.Random(6)
+
+    def body(number):
+        calls = tuple(ToolCall(id=f"c{number}.{n}", name="f", arguments="{}") for n in range(50))
+        turns = [Turn(role="user", content=f"🙂{rng.randbytes(9000).hex()}")]
+        turns.append(Turn(role="assistant", calls=calls))
+        turns += [Turn(role="tool", content="1", call_id=call.id) for call in calls]
+        return body_of(name, ModelRequest(turns, max_tokens=9))
+
+    first, *bodies = map(body, range(30))
+    DIALECTS[name][1](first)
+    tracemalloc.start()
+    for one in bodies:
+        DIALECTS[name][1](one)
+    held_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert MIB // 4 < held_bytes < 1.2 * MIB

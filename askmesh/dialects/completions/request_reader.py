@@ -12,6 +12,7 @@ from askmesh.dialects.asked import (
     CallersRequest,
     SchemaFormat,
     chosen_tools,
+    misshapen_tool,
     stops_of,
     task_of,
     tool_of,
@@ -108,6 +109,9 @@ def _tools(request: _Request) -> tuple[list[ToolSpec], str | None]:
     """A provider's own tools are left out."""
     if any(tool.type == "custom" for tool in request.tools or ()):
         raise UsageError("tools: a custom tool is served only at /v1/responses")
+    for at, tool in enumerate(request.tools or ()):
+        if tool.type == "function" and tool.function is None:
+            raise misshapen_tool(at, '{"type": "function", "function": {"name": …}}')
     tools = [
         tool_of(one.name, one.description, one.parameters, one.strict)
         for one in _functions(request.tools or [])

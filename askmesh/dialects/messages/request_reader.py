@@ -14,6 +14,7 @@ from askmesh.dialects.asked import (
     CallersRequest,
     SchemaFormat,
     chosen_tools,
+    misshapen_tool,
     schemaless_tool,
     stops_of,
     task_of,
@@ -41,6 +42,8 @@ class _Tool(Lenient):
     name: str = ""
     description: str | None = None
     input_schema: JsonObject | None = None
+    parameters: JsonValue = None
+    """OpenAI's name for the schema, which is read only to be refused."""
     strict: bool | None = None
 
 
@@ -116,7 +119,9 @@ def read_request(body: bytes) -> Asked:
 
 def _functions(tools: list[_Tool]) -> Iterator[ToolSpec]:
     """A provider's own tools are left out."""
-    for tool in tools:
+    for at, tool in enumerate(tools):
+        if tool.type == "function" or (tool.parameters and tool.input_schema is None):
+            raise misshapen_tool(at, '{"name": …, "input_schema": …}')
         if tool.type is None or tool.type == "custom":
             yield tool_of(tool.name, tool.description, tool.input_schema, tool.strict)
         elif tool.type.startswith(_RUN_BY_CALLER):

@@ -145,7 +145,7 @@ def _turns(items: list[ResponseItem]) -> Iterator[Turn]:
 def _is_kept(item: ResponseItem) -> bool:
     """What a provider's own tools did in an earlier turn is left out."""
     if item.type in _STORED_ELSEWHERE:
-        raise UsageError(f"input: send the items themselves, in place of one of type {item.type}")
+        raise UsageError(f"send the items themselves, in place of one of type {item.type}")
     return item.type in ("message", "reasoning", *_CALLS, *_RESULTS)
 
 

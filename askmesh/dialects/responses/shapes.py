@@ -21,6 +21,8 @@ class ResponseTool(Lenient):
     name: str = ""
     description: str | None = None
     parameters: JsonObject | None = None
+    input_schema: JsonValue = None
+    """Anthropic's name for the schema, which is read only to be refused."""
     strict: bool | None = None
     format: JsonObject | None = None
     tools: "list[ResponseTool] | None" = None

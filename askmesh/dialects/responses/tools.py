@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from askmesh.dialects.asked import schemaless_tool, tool_of
+from askmesh.dialects.asked import misshapen_tool, schemaless_tool, tool_of
 from askmesh.dialects.responses.shapes import ResponseItem, ResponseTool
 from askmesh.protocol.chat import JsonObject, ToolCall, ToolSpec
 
@@ -32,7 +32,11 @@ class Toolbox:
 
     def add(self, tools: Iterable[ResponseTool], namespace: str | None = None) -> None:
         """A provider's own tools are left out."""
-        for tool in tools:
+        for at, tool in enumerate(tools):
+            if tool.type == "function" and (
+                not tool.name or (tool.input_schema and not tool.parameters)
+            ):
+                raise misshapen_tool(at, '{"type": "function", "name": …, "parameters": …}')
             name = _flat_name(tool.name, namespace)
             if tool.type == "namespace":
                 self.add(tool.tools or (), tool.name)
