@@ -305,5 +305,9 @@ class LlmTask(Task):
         return None if self.verbatim else self.output_schema
 
     @property
+    def streams_reply(self) -> bool:
+        return not self.quiet
+
+    @property
     def offers_tools(self) -> bool:
         return bool(self.tools)

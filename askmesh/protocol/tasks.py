@@ -120,6 +120,11 @@ class Task(Wire):
         return False
 
     @property
+    def streams_reply(self) -> bool:
+        """Whether its buyer gets a model's words as they come, and cannot take them back."""
+        return False
+
+    @property
     def bodies(self) -> list[Body]:
         return [value for _, value in self if isinstance(value, Body)]
 

@@ -38,10 +38,13 @@ class Script(Wire):
 
     is_call: bool = False
     """Makes the job a model call."""
+    is_quiet: bool = False
 
     def task(self, files=None):
         if self.is_call:
-            return LlmTask(turns=(Turn(role="user", content=self.encode().decode()),))
+            return LlmTask(
+                turns=(Turn(role="user", content=self.encode().decode()),), quiet=self.is_quiet
+            )
         if self.steps:
             return AgentTask(task=self.encode().decode(), files=files)
         return WasmTask(program=Body.inline(self.encode()), files=files)

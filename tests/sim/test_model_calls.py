@@ -86,16 +86,36 @@ def test_a_nodes_log_names_the_code_of_a_failure(stage, pay):
 
 
 @pytest.mark.parametrize("is_paid", [False, True])
-def test_only_a_call_that_costs_nobody_money_begins_before_its_sale_is_saved(stage, pay, is_paid):
+@pytest.mark.parametrize("is_quiet", [False, True])
+def test_only_a_free_and_quiet_call_begins_before_its_sale_is_saved(stage, pay, is_paid, is_quiet):
     node = stage.add_home("node")
     node.has_paid_model = is_paid
 
     @stage.play
     async def scenario():
         node.set_locked(True)
-        job_id, result = stage.buy(Script(is_call=True), pay=pay)
+        job_id, result = stage.buy(Script(is_call=True, is_quiet=is_quiet), pay=pay)
         await sleep(2)
-        assert stage.runs[job_id] == (pay == "tab" and not is_paid)
+        assert stage.runs[job_id] == (pay == "tab" and is_quiet and not is_paid)
         assert not result.done()
         node.set_locked(False)
         assert ((await result).status, stage.runs[job_id]) == ("completed", 1)
+
+
+def test_a_call_whose_sale_cannot_be_saved_sends_no_word_before_it_moves(stage, pay):
+    nodes = stage.add_home("one"), stage.add_home("other")
+
+    @stage.play
+    async def scenario():
+        for node in nodes:
+            node.set_locked(True)
+        job_id, result = stage.buy(Script(is_call=True, seconds=1), pay=pay)
+        await sleep(2)
+        stage.seller_of(job_id).set_write_failures(1)
+        for node in nodes:
+            node.set_locked(False)
+        ending = (await result).status, stage.runs[job_id]
+        assert ending == {"tab": ("completed", 1), "cashu": ("unserved", 0)}[pay]
+        assert not stage.logged("unexpectedly")
+        for node in nodes:
+            node.set_write_failures(0)

@@ -231,6 +231,8 @@ class RunningJob:
             return refusal
         if body := self._task.early_body:
             self._early_fetch = self._services.supervisor.spawn(self._fetch_early(body))
+        if self._task.streams_reply and (store := self._services.store).has_staged(sale.key):
+            await store.saved(sale.key)  # or a failed save could hand it on after its first words
         if takes_slot:
             await self._slot.take(needs, queue_s)
         self.has_begun = True

@@ -59,6 +59,9 @@ class Writer:
     def is_stalled(self) -> bool:
         return self._wait is not None and self._wait.waited_s > _STALLED_S
 
+    def has_staged(self, job: str) -> bool:
+        return job in self._staged
+
     def stage(self, write: Write, job: str = "") -> None:
         self._open(job).writes.append(write)
 
@@ -164,6 +167,6 @@ class Writer:
             loop = asyncio.get_running_loop()
             if gather_ms:
                 loop.call_later(gather_ms / 1000, self._flush)
-            else:  # after the first step of any task that this pass starts, and of any that it does
+            else:  # a job that has just begun takes two passes to send its request to a model
                 loop.call_soon(loop.call_soon, loop.call_soon, self._flush)
         return self._staged[job]
