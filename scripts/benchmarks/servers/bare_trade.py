@@ -4,7 +4,7 @@
     bare_trade seller HOME RELAY MODEL_URL  answers them
 
 It uses askmesh's own formats and relay client. It has no market, budget, ledger, routing, meter
-or audit log, it checks no receipt, and each of its saves is one row.
+or audit log, and it checks no receipt. Each save is one row, and saves share commits.
 """
 
 import asyncio
@@ -38,9 +38,10 @@ from askmesh.protocol.wire import sha256
 class Side:
     def __init__(self, keys, relay, kind):
         self.keys, self.relay = keys, relay
-        self._db = sqlite3.connect("states.db", isolation_level=None)
+        self._db, self._commit = sqlite3.connect("states.db"), None
         self._db.executescript(
             """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+            PRAGMA wal_autocheckpoint = 4000;
             CREATE TABLE states (trade UNIQUE, state)"""
         )
         mail = {"kinds": [int(kind)], "#p": [keys.public], "limit": 1}
@@ -49,6 +50,15 @@ class Side:
     def save(self, trade, state):
         query = "INSERT INTO states VALUES (?1, ?2) ON CONFLICT DO UPDATE SET state = ?2"
         self._db.execute(query, (trade, state))
+        if self._commit is None:
+            self._commit = (loop := asyncio.get_running_loop()).create_future()
+            loop.call_soon(loop.call_soon, self._end_commit)
+        return self._commit
+
+    def _end_commit(self):
+        self._db.commit()
+        self._commit.set_result(None)
+        self._commit = None
 
 
 class Buyer(Side):
@@ -63,12 +73,12 @@ class Buyer(Side):
     async def complete(self, request):
         asked, loop = read_request(await request.read()), asyncio.get_running_loop()
         accept = self._accept(asked.task)
-        self.save(accept.trade, accept.job)
+        await self.save(accept.trade, accept.job)
         if not self._unsent:
             loop.call_soon(self._send)
         self._unsent.append(accept)
         delivery = await self._waiting.setdefault(accept.trade, loop.create_future())
-        self.save(accept.trade, delivery.text)
+        await self.save(accept.trade, delivery.text)
         report = Report.decode(delivery.receipt.report.data)
         whole = asked.new_writer().finish(with_text(report.reply, report.output.data.decode()))
         return web.Response(body=to_json(whole), content_type="application/json")
@@ -101,7 +111,7 @@ class Seller(Side):
 
     async def _answer(self, accept):
         task = LlmTask.decode_whole(Job.decode_whole(accept.job).task.data)
-        self.save(accept.trade, accept.job)
+        self.save(accept.trade, accept.job)  # the call does not wait for it
         request = ModelRequest(task.turns, verbatim=True)
         prompt = self._dialect.prompt(request)
         arriving = self._dialect.new_reply(request, prompt)
@@ -114,7 +124,7 @@ class Seller(Side):
         ending = {"status": "completed", "error": None, "output_sha256": output.sha256}
         bill = {"fuel_used": 1, "rate": 1, "cost_msat": 1, "profile": reply.model}
         receipt = Receipt(blind=secrets.token_hex(32), report=report, **names, **ending, **bill)
-        self.save(accept.trade, text := receipt.encode().decode())
+        await self.save(accept.trade, text := receipt.encode().decode())
         buyer, now = accept.ask.pubkey, int(time.time())
         self.relay.send(sign_receipt(self.keys, buyer, accept.trade, text, now))
 
