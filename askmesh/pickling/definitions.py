@@ -31,11 +31,9 @@ _NATIVE_METHODS = (
     MethodWrapperType,
 )
 _SMALL_CONSTANT_BYTES = 4096
-_HOLD_NO_TEXT = frozenset(
-    {
-        *(int, float, bool, type(None)),
-        *(ModuleType, FunctionType, type, GetSetDescriptorType, MemberDescriptorType),
-    }
+_NUMBERS_AND_CODE = (
+    *(int, float, type(None), type, FunctionType, staticmethod, classmethod, property),
+    *(functools.cached_property, GetSetDescriptorType, MemberDescriptorType),
 )
 
 IMPORTERS = frozenset({"import_module", "__import__"})
@@ -145,7 +143,13 @@ def variables_of(value: Any) -> dict[str, object]:
         found = _variables(value)
     elif isinstance(value, type) and value.__module__ != "builtins" and travels_whole(value):
         found = (one for one in vars(value).items() if one[0] != "__doc__")
-    return {name: one for name, one in found if type(one) not in _HOLD_NO_TEXT}
+    return {name: one for name, one in found if _may_hold_text(one)}
+
+
+def _may_hold_text(value: Any) -> bool:
+    if type(value) is ModuleType:  # one that nothing can import is pickled whole
+        return value.__name__ not in sys.modules
+    return not issubclass(type(value), _NUMBERS_AND_CODE)
 
 
 def imported_by(code: CodeType, package: str | None) -> Iterator[str]:

@@ -46,7 +46,7 @@ _COPYABLE = (
 class ScriptVariable:
     name: str
     user: str
-    """The name of the function or class that it travels in."""
+    """The function or class that it travels in."""
     data: bytes = field(repr=False)
 
 
@@ -121,7 +121,8 @@ class Splitter:
 
     def note_variables(self, owner: Any) -> None:
         for name, value in variables_of(owner).items():
-            self._variables[name, owner.__name__, id(value)] = value
+            user = f"the class {owner.__name__}" if isinstance(owner, type) else owner.__name__
+            self._variables[name, user, id(value)] = value
 
     def guard(self, part: PicklePart, check: Guard) -> None:
         """For what `split` has just given."""
@@ -130,9 +131,12 @@ class Splitter:
             check([part.data, *others], self._pickled_variables())
 
     def _pickled_variables(self) -> Iterator[ScriptVariable]:
-        for (name, user, _), value in self._variables.items():
+        pickles: dict[int, bytes] = {}
+        for (name, user, identity), value in self._variables.items():
             with suppress(UsageError):  # cloudpickle leaves out such members of a class
-                yield ScriptVariable(name, user, Splitter(self.lookup).whole(value).data)
+                if identity not in pickles:
+                    pickles[identity] = Splitter(self.lookup).whole(value).data
+                yield ScriptVariable(name, user, pickles[identity])
 
     def part_for(self, value: object) -> tuple[str, Shared] | None:
         """The persistent id and the shared value, if `value` is to be split off."""

@@ -302,6 +302,9 @@ def test_a_data_file_that_holds_a_secret_variable_goes_with_no_call(site, monkey
     allowed = CallNeeds(check_data=PrivateValues({"ZZ_KEY": "hush-hush-hush"}).check_data_files)
     allowed.add(frozenset({"zz_data"}))
     assert "zz_data/app.ini" in unpack_files(allowed.modules)
+    (site / "zz_data/app.ini").write_text("key =")
+    needs.add(frozenset({"zz_data"}))
+    assert unpack_files(needs.modules)["zz_data/app.ini"] == b"key ="
 
 
 def test_data_past_the_limits_is_refused_by_name(site, monkeypatch):

@@ -173,7 +173,9 @@ def test_a_scripts_global_travels_unless_it_holds_a_secret_variable(tmp_path, mo
     assert (plain, length) == (["loud-and-clear", "postgresql"], 21)
 
 
-@pytest.mark.parametrize("secret", ["hush-hush-hush", "qzvhxkwpmrtbnjdl", "swordfish"])
+@pytest.mark.parametrize(
+    "secret", ["hush-hush-hush", "qzvhxkwpmrtbnjdl", "horse_battery_staple", "swordfish"]
+)
 def test_only_the_same_value_in_env_lets_a_scripts_secret_go(monkeypatch, secret):
     monkeypatch.setenv("ZZ_KEY", secret)
     token = f"Bearer {secret}"
@@ -199,15 +201,17 @@ SCRIPT_HOLDERS = {
     "HELD = {KEY.encode()}": "HELD",
     "HELD = functools.partial(print, KEY)": "HELD",
     "HELD = urllib.request.Request('http://localhost', headers={'Key': KEY})": "HELD",
-    "class HELD(enum.Enum): FIRST = KEY": "HELD",
+    "class Keys(enum.Enum): HELD = KEY": "Keys",
+    "HELD = numpy.array([KEY])": "HELD",
+    "HELD = types.ModuleType('made'); HELD.key = KEY": "HELD",
     "HELD = KEY\ndef inner(): return HELD\nOUTER = [inner]": "OUTER",
 }
 
 
 def test_a_secret_variable_is_found_inside_a_scripts_values(tmp_path, monkeypatch):
     monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
-    script = "import argparse, enum, functools, urllib.request\nfrom dataclasses import dataclass\n"
-    script += "KEY = os.environ['ZZ_KEY']\n"
+    script = "import argparse, enum, functools, numpy, types, urllib.request\n"
+    script += "from dataclasses import dataclass\nKEY = os.environ['ZZ_KEY']\n"
     for setup, name in SCRIPT_HOLDERS.items():
         script += f"{setup}\n{refusal(f'submit(lambda: bool({name}))')}"
     answers = captured(tmp_path, script).answers()
@@ -216,23 +220,59 @@ def test_a_secret_variable_is_found_inside_a_scripts_values(tmp_path, monkeypatc
 
 def test_a_script_that_gives_no_secret_away_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("ZZ_SORT_KEY", "customer_id")
+    monkeypatch.setenv("ZZ_MAX_TOKENS", "10000000")
     monkeypatch.setenv("ZZ_TOKEN_CACHE_DIR", "/data/cache")
     monkeypatch.setenv("ZZ_PASSWORD", "password")
     monkeypatch.setenv("ZZ_API_KEY", "hush-hush-hush")
     script = dedent("""
         class Careful:
             def __getstate__(self): return {"key": None}
+            @staticmethod
+            def check_password(password): return password
         careful = Careful()
         careful.key = os.environ["ZZ_API_KEY"]
         customer_id, OUT, TOPIC = 7, "/data/cache/out", "password reset"
         def run():
             "Gives the customer_id."
             return customer_id, OUT, TOPIC, careful.key
-        ROWS = [{"customer_id": 7}]
+        ROWS = [{"customer_id": "10000000"}]
         submit(run), submit(lambda key: len(ROWS) + len(key), os.environ["ZZ_API_KEY"])
     """)
     ran, counted = captured(tmp_path, script).answers()
     assert (ran, counted) == ([7, "/data/cache/out", "password reset", None], 15)
+
+
+def test_a_global_that_is_set_at_run_time_is_sent_or_refused_and_never_stale(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZZ_PASSWORD", "postgres")
+    monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
+    script = dedent("""
+        _capture = _Capture((), None, {"ZZ_KEY": None}, keyed=True)
+        mine.PROMPT = "You know postgres."
+        submit(mine.get)
+        mine.PROMPT = "Use " + os.environ["ZZ_KEY"]
+    """)
+    mine = "PROMPT = 'old'\ndef get(): return PROMPT"
+    sent, refused = captured(tmp_path, script + refusal("submit(mine.get)"), mine).answers()
+    assert sent == "You know postgres."
+    assert "mine.PROMPT holds the environment variable ZZ_KEY" in refused
+
+
+def test_an_object_that_the_import_makes_never_misses_its_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
+    mine = """
+from urllib.request import Request
+MADE = Request("http://localhost", os.getenv("ZZ_KEY"))
+SET, CALLED, PLAIN = Request("http://localhost"), Request("http://localhost"), Request("http://a")
+SET.headers["Key"] = "Bearer " + os.environ.get("ZZ_KEY", "")
+CALLED.headers.update(Key=os.getenv("ZZ_KEY"))
+def made(): return MADE.data
+def set(): return SET.headers
+def called(): return CALLED.headers
+def plain(): return PLAIN.host"""
+    script = "".join(refusal(f"submit(mine.{one})") for one in ("made", "set", "called", "plain"))
+    *refused, plain = captured(tmp_path, script, mine).answers()
+    assert all("is made from the environment variable ZZ_KEY" in one for one in refused)
+    assert plain == "a"
 
 
 def test_a_module_does_not_send_a_secret_that_it_read_from_a_variables_file(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -12,7 +12,14 @@ from pathlib import Path
 from askmesh.client.needs.bindings import Bound
 from askmesh.client.needs.code_reads import reads_of
 from askmesh.client.needs.distributions import SITE_FOLDERS, current_distributions, is_standard
-from askmesh.client.needs.sources import Source, Sources, find_module, is_compiled, stand_in
+from askmesh.client.needs.sources import (
+    CheckData,
+    Source,
+    Sources,
+    find_module,
+    is_compiled,
+    stand_in,
+)
 from askmesh.errors import UsageError
 from askmesh.pickling.calls import PickledCall
 from askmesh.pickling.definitions import ANY_MODULE, ENVIRONMENT_NAMES
@@ -43,11 +50,8 @@ class CallNeeds:
     """
 
     def __init__(
-        self,
-        packages: Sequence[str] = (),
-        check_data: Callable[[Mapping[str, bytes]], None] = lambda _: None,
+        self, packages: Sequence[str] = (), check_data: CheckData = lambda _: None
     ) -> None:
-        """`check_data` may refuse the data files that some imports lead to."""
         self._check_data = check_data
         self._packages = [packages] if isinstance(packages, str) else list(packages)
         for text in self._packages:
@@ -57,7 +61,7 @@ class CallNeeds:
                 raise UsageError(f"packages={text!r}: {error}") from None
         self._lock = threading.Lock()
         self._distributions = current_distributions()
-        self._sources = Sources()
+        self._sources = Sources(check_data)
         self._reaches: dict[frozenset[str], _Reach] = {}
         self._specs: dict[str, object] = {}
         self._all = _Reach()
@@ -110,7 +114,7 @@ class CallNeeds:
         with self._lock:
             for name, spec in self._specs.items():
                 if _loaded_spec(name) is not spec:  # reloaded, so its file may have changed
-                    self._sources, self._reaches, self._specs = Sources(), {}, {}
+                    self._sources, self._reaches, self._specs = Sources(self._check_data), {}, {}
                     self._own = {}
                     break
             if (reach := self._reaches.get(imports)) is None:
@@ -146,7 +150,6 @@ class CallNeeds:
         if ANY_MODULE in seen and not whole_packages:
             return self._follow(imports, whole_packages=True)
         files = sorted(reach.files.items())
-        self._check_data({path: data for path, data in files if not path.endswith(".py")})
         wanted = self._environment(reach).model_dump_json().encode()
         reach.digest = sha256(pack([("", wanted), *files])).hexdigest()
         return reach

@@ -9,6 +9,8 @@ Origins = dict[tuple[str, ...], set[str]]
 """For each name, class attribute or key: the variables that it comes from, and maybe `MACHINE`."""
 
 MACHINE = "<machine>"
+PUT_IN = "<put in>"
+"""Goes before a variable that is put into a global later, as by `session.headers["Key"] = …`."""
 _ASKS_THE_MACHINE = frozenset(
     {"is_available", "device_count", "cpu_count", "getpid", "mkdtemp", "gettempdir", "which"}
 )
@@ -19,7 +21,21 @@ def origins_of(module: ast.Module) -> Origins:
     for place, expressions in _assignments(module, (), ()):
         if found := {one for node in expressions for one in _origins(node, origins)}:
             origins.setdefault(place, set()).update(found)
+    for name, value in _changes(module):
+        if found := {PUT_IN + one for one in _origins(value, origins) if PUT_IN not in one}:
+            origins.setdefault((name,), set()).update(found)
     return origins
+
+
+def _changes(scope: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    for node in ast.iter_child_nodes(scope):
+        match node:
+            case ast.Assign([ast.Attribute(target) | ast.Subscript(target)], value) | ast.Expr(
+                ast.Call(ast.Attribute(target)) as value
+            ):
+                yield from ((name, value) for name in list(_dotted_names(target))[-1:])
+            case ast.If() | ast.Try() | ast.ExceptHandler() | ast.With():
+                yield from _changes(node)
 
 
 _Assignment = tuple[tuple[str, ...], tuple[ast.expr, ...]]

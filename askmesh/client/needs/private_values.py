@@ -1,13 +1,20 @@
 """Keeps variables, credentials and git-ignored settings at home, and lets no call miss one."""
 
 import os
-import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from askmesh.client.needs.needs import CallNeeds
+from askmesh.client.needs.origins import PUT_IN
 from askmesh.client.needs.plain_data import IsOwn, contents, parts_of
+from askmesh.client.needs.secret_patterns import (
+    PLAIN_WORD,
+    is_by_chance,
+    is_credential,
+    is_in,
+    is_path_name,
+    is_secret,
+)
 from askmesh.errors import UsageError
 from askmesh.pickling.module_globals import attributes
 from askmesh.pickling.shared_values import ScriptVariable
@@ -16,18 +23,8 @@ from askmesh.pickling.shared_values import ScriptVariable
 _OF_THE_WORKER = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "USER", "LANG", "CUDA_VISIBLE_DEVICES", "VIRTUAL_ENV", "_"}
 )
-_SECRET_NAME = re.compile("KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
-_SURELY_SECRET_NAME = re.compile("API|ACCESS|PRIVATE|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
-_PATH_ENDINGS = ("_DIR", "_FILE", "_PATH")
-_PLAIN_WORD = re.compile("[a-z]{1,11}")
-_WORDS = re.compile("[a-z]+(_[a-z]+)+")
-_URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
-# In data, `key` and `token` are everyday words, so these are narrower.
-_CREDENTIAL_NAME = re.compile(
-    r"(passw(or)?d|secret|(api|secret|access|private)[-_]?key|(?P<token>token))$", re.IGNORECASE
-)
-_ISSUED_TOKEN = re.compile(r"(?=.*\d)[\w.:=+/-]{16,}\s*", re.ASCII)
 _SECRET_CHARS = 8  # a shorter value could be in any data by chance
+_NOT_SENT = "which is not sent to nodes unless you say so"
 
 
 class PrivateValues:
@@ -41,27 +38,45 @@ class PrivateValues:
             if type(name) is str and name.isidentifier() and self._is_undecided(name):
                 raise _undecided(f"the code reads the environment variable {name}", name)
 
+    def require_secrets(self, what: str, origins: set[str]) -> None:
+        """For a global that the worker's import makes anew, from these variables."""
+        for name in sorted(one.removeprefix(PUT_IN) for one in origins):
+            if self._is_undecided(name) and is_secret(name, os.environ[name]):
+                raise _undecided(f"{what} is made from the environment variable {name}", name)
+
     def check_script(self, pickles: Sequence[bytes], variables: Iterator[ScriptVariable]) -> None:
         """A secret variable may be in a call's arguments, but not in its script's globals."""
-        if secrets := self._secrets_in(pickles):
-            # The smallest that holds it is the one to name.
-            for one in sorted(variables, key=lambda one: len(one.data)):
-                what = f"{one.name}, which {one.user} uses,"
-                _refuse_holder(what, one.name, one.data, secrets)
+        if not (secrets := self._secrets_in(pickles)):
+            return
+        # The smallest that holds it is the one to name.
+        for one in sorted(variables, key=lambda one: len(one.data)):
+            for name, value in secrets.items():
+                if is_in(value, one.data) and not is_by_chance(value, one.name, one.data):
+                    is_of_class = one.user.startswith("the class ")
+                    holder = f"the definition of {one.user}" if is_of_class else one.name
+                    raise _take_out(f"{one.name}, which {one.user} uses,", holder, name)
 
     def check_data_files(self, files: Mapping[str, bytes]) -> None:
-        if files and (secrets := self._secrets_in(files.values())):
+        for name, value in self._secrets_in(files.values()).items():
             for path, data in files.items():
-                _refuse_holder(f"the data file {path}", Path(path).name, data, secrets)
+                if is_in(value, data) and not PLAIN_WORD.fullmatch(value):
+                    raise _take_out(f"the data file {path}", "the file", name)
 
-    def may_send(self, what: str, data: bytes, origins: set[str], needs: CallNeeds) -> bool:
-        """Of a global's pickle. If not, the worker's import is to give it."""
+    def may_send(
+        self, what: str, set_later: object, data: bytes, origins: set[str], needs: CallNeeds
+    ) -> bool:
+        """Of a global's pickle. If not, the worker's import is to give it.
+
+        `set_later` is its value if its source does not work that out, and otherwise None.
+        """
         held = [
             name
             for name, value in os.environ.items()
-            if (name in origins and _is_secret(name, value)) or _holds(data, name, value, needs)
+            if (name in origins and is_secret(name, value)) or _holds(what, data, name, needs)
         ]
         for name in held:
+            if set_later is not None and self._would_lose_more(set_later, name, needs):
+                raise _take_out(what, what, name)
             if self._is_undecided(name):
                 raise _undecided(f"{what} holds the environment variable {name}", name)
         decided = self._env.keys() & {*held, *origins}
@@ -82,7 +97,7 @@ class PrivateValues:
             if not isinstance(holder, dict) and not parts_of(holder, is_own):
                 continue
             for name, text in (holder if isinstance(holder, dict) else attributes(holder)).items():
-                if type(text) is not str or not _is_credential(name, text):
+                if type(text) is not str or not is_credential(name, text):
                     continue
                 if text not in self._env.values() and not any(one in text for one in allowed):
                     raise UsageError(
@@ -91,15 +106,22 @@ class PrivateValues:
                         "argument. If the call can do without it, set it to None first.",
                     )
 
+    def _would_lose_more(self, value: object, name: str, needs: CallNeeds) -> bool:
+        """Whether to leave a global to the import would drop more than this variable from it."""
+        secret = os.environ[name]
+        if name in _OF_THE_WORKER or self._env.get(name) == secret:
+            return False
+        return not (needs.mentions_variable(name) or (type(value) is str and value == secret))
+
     def _secrets_in(self, holders: Collection[bytes]) -> dict[str, str]:
         """Apart from those that `env` sends, and paths."""
         return {
             name: value
             for name, value in os.environ.items()
             if len(value) >= _SECRET_CHARS
-            and _is_secret(name, value)
-            and not (name.upper().endswith(_PATH_ENDINGS) or self._is_sent(value))
-            and any(os.fsencode(value) in data for data in holders)
+            and is_secret(name, value)
+            and not (is_path_name(name) or self._is_sent(value))
+            and any(is_in(value, data) for data in holders)
         }
 
     def _is_sent(self, value: str) -> bool:
@@ -109,44 +131,24 @@ class PrivateValues:
         return name in os.environ and name not in self._env and name not in _OF_THE_WORKER
 
 
-def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
-
-
-def _refuse_holder(what: str, holder: str, data: bytes, secrets: Mapping[str, str]) -> None:
-    for name, value in secrets.items():
-        if os.fsencode(value) in data and _gives_away(holder, data, name, value):
-            raise UsageError(
-                f"{what} holds the environment variable {name}, "
-                "which is not sent to nodes unless you say so",
-                f"{_how_to_send(name)}, or take it out of {holder} first.",
-            )
-
-
-def _gives_away(holder: str, data: bytes, name: str, value: str) -> bool:
-    """A word such as `password`, or a SORT_KEY such as `user_id`, may be in any data by chance."""
-    is_column = _WORDS.fullmatch(value) and not _SURELY_SECRET_NAME.search(name)
-    if not (is_column or _PLAIN_WORD.fullmatch(value)):
-        return True
-    return bool(_SECRET_NAME.search(holder)) or f":{value}@".encode() in data
-
-
-def _is_credential(name: object, text: str) -> bool:
-    if text and type(name) is str and (found := _CREDENTIAL_NAME.search(name)):
-        return not found["token"] or bool(_ISSUED_TOKEN.fullmatch(text))
-    return bool(_URL_WITH_PASSWORD.search(text))
-
-
-def _holds(data: bytes, name: str, value: str, needs: CallNeeds) -> bool:
+def _holds(what: str, data: bytes, name: str, needs: CallNeeds) -> bool:
     """With its name beside it, the value is from a copy of the environment."""
-    if len(value) < _SECRET_CHARS or os.fsencode(value) not in data:
+    if len(value := os.environ[name]) < _SECRET_CHARS or os.fsencode(value) not in data:
         return False
-    return _is_secret(name, value) or needs.mentions_variable(name) or os.fsencode(name) in data
+    gives_away = is_secret(name, value) and not is_by_chance(value, what, data)
+    return gives_away or needs.mentions_variable(name) or os.fsencode(name) in data
+
+
+def _take_out(what: str, holder: str, name: str) -> UsageError:
+    return UsageError(
+        f"{what} holds the environment variable {name}, {_NOT_SENT}",
+        f"{_how_to_send(name)}, or take it out of {holder} first.",
+    )
 
 
 def _undecided(problem: str, name: str) -> UsageError:
     return UsageError(
-        f"{problem}, which is not sent to nodes unless you say so",
+        f"{problem}, {_NOT_SENT}",
         f"{_how_to_send(name)}, or None to run without it.",
     )
 

@@ -104,11 +104,12 @@ class SentGlobals:
             return None
         is_literal = not isinstance(bound, Bound)
         is_replaced = bound is Bound.NOWHERE or (is_literal and type(value) is not type(bound))
+        name = ".".join(place)
         if not (is_replaced or place in reads.with_data):
+            self._private.require_secrets(name, origins)
             return None
         kinds = (None if isinstance(one, _DEFINITIONS) else type(one) for one in found.holders)
         sent = SentGlobal(place, tuple(kinds), b"", is_as_written)
-        name = ".".join(place)
         if value is ABSENT:
             return sent, self._pickler.whole(name)
         try:
@@ -120,7 +121,10 @@ class SentGlobals:
             sent = sent._replace(refusal=refusal, kind=type(value).__qualname__)
             return sent, self._pickler.whole(name)
         if not is_as_written:
-            if not self._private.may_send(name, part.data, origins, needs):
+            is_set_later = (is_literal or bound is Bound.NOWHERE) and not origins
+            if not self._private.may_send(
+                name, value if is_set_later else None, part.data, origins, needs
+            ):
                 return None
             self._private.refuse_credentials(name, value, reads.is_own)
         if not (type(value) in ATOMS or isinstance(value, _DEFINITIONS)):

@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -30,6 +30,9 @@ MAX_DATA_BYTES = 256 * MIB
 MAX_DATA_FILES = 20_000
 _CODE_SUFFIXES = (".py", ".pyc", ".pyi", ".so", ".pyd", ".ipynb")
 _NO_SUBMODULES = ("__init__", "__main__", "__pycache__")
+
+CheckData = Callable[[Mapping[str, bytes]], None]
+"""May refuse a package's data files."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +71,8 @@ def find_module(name: str) -> ModuleSpec | None:
 class Sources:
     """Each module is read once, so that a pool's calls all see the same code."""
 
-    def __init__(self) -> None:
+    def __init__(self, check_data: CheckData) -> None:
+        self._check_data = check_data
         self._read: dict[str, Source] = {}
         self._rules = cache(self._read_rules)
         self._data_sizes: dict[Path, int] = {}
@@ -101,7 +105,9 @@ class Sources:
             folder = Path(spec.origin or "").parent.resolve()
             data = list(self._data(folder))
             self._make_room(data)
-            files |= {f"{place}/{one.relative_to(folder)}": one.read_bytes() for one in data}
+            found = {f"{place}/{one.relative_to(folder)}": one.read_bytes() for one in data}
+            self._check_data(found)
+            files |= found
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(text, path)
