@@ -8,7 +8,7 @@ import pytest
 
 from askmesh import Testnet
 from tests.support.cli import COUNT, cli, finish, until
-from tests.support.hubs import free_port
+from tests.support.hubs import reserved_port
 
 SKEWED = """
 import sys, time
@@ -47,7 +47,7 @@ async def node(home, off_s):
 
 
 async def test_a_node_and_its_own_hub_sell_at_once_after_a_start_with_a_fast_clock(tmp_path):
-    await cli(tmp_path, "init", "--hub", f"127.0.0.1:{free_port()}")
+    await cli(tmp_path, "init", "--hub", f"127.0.0.1:{reserved_port()}")
     async with node(tmp_path, 1200) as (process, _):
         await process.stdout.readline()
     async with node(tmp_path, 0) as (process, _):

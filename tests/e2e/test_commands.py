@@ -4,13 +4,13 @@ import asyncio
 import hashlib
 import json
 import signal
-import socket
 import sys
 from contextlib import suppress
 
 import psutil
 
 from tests.support.cli import COUNT, ECHO, cli, finish, start, until
+from tests.support.hubs import reserved_port
 from tests.support.model import ModelServer, Say, call
 from tests.support.programs import SPIN, WRITER
 
@@ -158,8 +158,7 @@ async def test_the_testnet_command_describes_itself_and_stops_whole(tmp_path):
 
 async def test_a_mesh_is_founded_joined_and_left(tmp_path):
     server, laptop, thief = (tmp_path / name for name in ("server", "laptop", "thief"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserved_port()
     assert (
         "Next:" in (await cli(server, "init", "--hub", f"127.0.0.1:{port}", "--name", "box")).stderr
     )

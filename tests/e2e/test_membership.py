@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import socket
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
@@ -15,6 +14,7 @@ from askmesh.settings.file import update_toml
 from askmesh.settings.hub import HubSettings
 from askmesh.trading.buyer import watcher
 from tests.support.cli import COUNT, cli, finish, start
+from tests.support.hubs import reserved_port
 
 LOOP = '(module (memory (export "memory") 1) (func (export "_start") (loop (br 0))))'
 
@@ -107,7 +107,6 @@ async def test_a_member_who_is_removed_stops_waiting_for_its_job(tmp_path, monke
 
 
 async def hub_home(folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{reserved_port()}"
     await cli(folder / "server", "init", "--name", "server", "--hub", address)
     return folder / "server"

@@ -15,7 +15,7 @@ from askmesh.planes.relay.pool import RelayPool
 from askmesh.protocol.nostr.events import Kind
 from askmesh.settings.file import update_toml
 from tests.support.cli import cli
-from tests.support.hubs import ALICE, free_port, hub_in, note
+from tests.support.hubs import ALICE, hub_in, note, reserved_port
 from tests.support.model import ModelServer
 from tests.support.relays import ScriptedRelay
 from tests.support.websites import refusing, website
@@ -176,7 +176,7 @@ async def test_a_removed_member_learns_it_from_both_halves_of_the_hub(home, memb
 
 
 async def test_it_finds_every_dead_server(home):
-    dead = f"http://127.0.0.1:{free_port()}"
+    dead = f"http://127.0.0.1:{reserved_port()}"
     found = await findings(
         home,
         mesh={"relays": [dead], "blossom": [dead]},

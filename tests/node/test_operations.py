@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from askmesh import Testnet
 from askmesh.errors import UsageError
 from tests.support.cli import ECHO, cli
+from tests.support.hubs import reserved_port
 
 
 async def scrape(port):
@@ -22,8 +23,7 @@ async def scrape(port):
 
 
 async def test_a_node_counts_each_job_once_and_logs_only_its_id():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = reserved_port()
     config = {"node": {"metrics": f"127.0.0.1:{port}"}}
     async with Testnet(1, config=config) as net, net.client() as client:
         node = net.nodes[0]

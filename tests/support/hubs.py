@@ -16,6 +16,7 @@ from askmesh.settings.hub import HubSettings
 
 ALICE, BOB, STRANGER = (Keys(bytes([n]) * 32) for n in (1, 2, 3))
 EPHEMERAL = 28810
+_RESERVED = []
 
 
 def hub_in(folder, members=None, listen="127.0.0.1:0", mesh=None, **settings):
@@ -32,7 +33,16 @@ def note(content="", *, by=ALICE, kind=1, age_s=0, at=None, **tags):
     return sign(by, kind, [[name, str(value)] for name, value in tags.items()], content, created_at)
 
 
+def reserved_port():
+    """No other test is given it, but a server that sets SO_REUSEADDR, as ours do, can take it."""
+    _RESERVED.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
+
+
 def free_port():
+    """For another project's server."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 
 from askmesh.settings.file import update_toml
 from tests.support.cli import until
-from tests.support.hubs import free_port
+from tests.support.hubs import reserved_port
 from tests.support.manual import environment
 
 _STEP = re.compile(r"^(server|laptop)\$ (.*)\n((?:(?!\w+\$ |```).*\n)*)", re.MULTILINE)
@@ -35,7 +35,7 @@ class Machines(AsyncExitStack):
         super().__init__()
         self._folder, self._homes, self._variables = folder, homes, variables
         self._running = {}
-        self.stand_ins = {"192.168.1.20:7447": f"127.0.0.1:{free_port()}"}
+        self.stand_ins = {"192.168.1.20:7447": f"127.0.0.1:{reserved_port()}"}
         """What to type in place of some words of the page."""
 
     def home(self, machine):

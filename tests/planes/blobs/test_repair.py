@@ -11,7 +11,7 @@ from askmesh.limits import MIB
 from askmesh.planes.blobs import integrity
 from tests.support.blossom import PlainBlossom
 from tests.support.disks import zero_half
-from tests.support.hubs import ALICE, free_port
+from tests.support.hubs import ALICE, reserved_port
 from tests.support.websites import refusing, website
 
 LARGE = random.Random(0).randbytes(5 * MIB)
@@ -143,7 +143,7 @@ async def test_a_blob_is_missing_unless_a_busy_server_may_have_it(
     async with store(server.url, keys=ALICE) as alice:
         body = await alice.put(DATA)
     server.blobs, server.requests = {}, []
-    dead = f"http://127.0.0.1:{free_port()}"
+    dead = f"http://127.0.0.1:{reserved_port()}"
     async with refusing(status, "no") as url, store(server.url, url if status else dead) as bob:
         with pytest.raises(Unavailable) as raised:
             await bob.get(body)

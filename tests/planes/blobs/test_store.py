@@ -12,7 +12,7 @@ from askmesh.errors import Invalid, StorageError, Unavailable, UsageError
 from askmesh.limits import DAY_S, MAX_BODY_BYTES, MAX_INLINE_BYTES, MIB, RECEIPT_LIFE_S
 from askmesh.planes.blobs.address_guard import is_public
 from tests.support.disks import files_limited_to
-from tests.support.hubs import ALICE, BOB, STRANGER, free_port, hub_in
+from tests.support.hubs import ALICE, BOB, STRANGER, hub_in, reserved_port
 from tests.support.websites import refusing, website
 
 DATA = random.Random(0).randbytes(65_500)
@@ -124,7 +124,7 @@ async def test_many_gets_of_one_body_download_it_once(store, body, sealed):
 async def test_two_copies_are_kept_and_either_serves(store, tmp_path):
     async with hub_in(tmp_path / "1") as one, hub_in(tmp_path / "2") as two:
         async with hub_in(tmp_path / "3") as three:
-            dead = f"http://127.0.0.1:{free_port()}"
+            dead = f"http://127.0.0.1:{reserved_port()}"
             urls = [dead, one.blossom_url, two.blossom_url, three.blossom_url]
             async with store(*urls, keys=ALICE) as blobs:
                 body = await blobs.put(DATA)
@@ -136,7 +136,7 @@ async def test_two_copies_are_kept_and_either_serves(store, tmp_path):
 
 
 async def test_an_upload_outlasts_a_restart_of_the_server(store, tmp_path):
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserved_port()}"
     async with store(f"http://{address}") as blobs:
         putting = asyncio.create_task(blobs.put(DATA))
         await asyncio.sleep(0.05)

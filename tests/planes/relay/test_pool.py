@@ -13,7 +13,7 @@ from askmesh.errors import Unavailable, UsageError
 from askmesh.planes.relay import client, connection, outbox, pool
 from askmesh.planes.relay.pool import RelayPool
 from tests.support import json_values
-from tests.support.hubs import ALICE, BOB, EPHEMERAL, STRANGER, free_port, hub_in, note, until
+from tests.support.hubs import ALICE, BOB, EPHEMERAL, STRANGER, hub_in, note, reserved_port, until
 from tests.support.relays import ScriptedRelay
 
 ALL = [{"kinds": [1, EPHEMERAL]}]
@@ -38,7 +38,7 @@ def refusing(reason, times=10**9):
 
 async def test_it_outlasts_an_outage_and_subscribes_again(tmp_path, monkeypatch):
     monkeypatch.setattr(client, "RECONNECT_S", (0.01, 0.05))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserved_port()}"
     async with RelayPool([f"ws://{address}"], ALICE) as relays:
         got, onlines = listen(relays), []
         relays.on_online(lambda: onlines.append(relays.online))
@@ -277,7 +277,7 @@ async def test_only_verified_unexpired_matching_events_come_and_each_once(caplog
 
 async def test_two_relays_deliver_once_and_a_dead_one_holds_nothing_up():
     async with ScriptedRelay() as one, ScriptedRelay([note("stored")]) as two:
-        urls = [f"ws://127.0.0.1:{free_port()}", one.url, two.url]
+        urls = [f"ws://127.0.0.1:{reserved_port()}", one.url, two.url]
         async with RelayPool(urls, ALICE) as relays:
             got = listen(relays)
             await relays.publish(note("both"))
@@ -289,7 +289,7 @@ async def test_two_relays_deliver_once_and_a_dead_one_holds_nothing_up():
 
 async def test_with_every_relay_down_a_call_says_so(monkeypatch):
     monkeypatch.setattr(pool, "OUTAGE_WAIT_S", 0.05)
-    async with RelayPool([f"ws://127.0.0.1:{free_port()}"], ALICE) as relays:
+    async with RelayPool([f"ws://127.0.0.1:{reserved_port()}"], ALICE) as relays:
         for call in (relays.publish(note()), relays.query(ALL)):
             with pytest.raises(Unavailable, match="cannot connect"):
                 await call
