@@ -75,9 +75,9 @@ def schemaless_tool(kind: str) -> UsageError:
     return UsageError(f"tools: {kind[:80]} has no schema; give it as a function with one")
 
 
-def misshapen_tool(index: int, shape: str) -> UsageError:
+def misshapen_tool(place: str, shape: str) -> UsageError:
     """As a rule it is written for another API. To leave it out would hide that."""
-    return UsageError(f"tools.{index}: in this API, a function is given as {shape}")
+    return UsageError(f"{place}: in this API, a function is given as {shape}")
 
 
 def chosen_tools(tools: Iterable[ToolSpec], names: Collection[str]) -> list[ToolSpec]:

@@ -32,7 +32,7 @@ _NATIVE_METHODS = (
 )
 _SMALL_CONSTANT_BYTES = 4096
 _NUMBERS_AND_CODE = (
-    *(int, float, type(None), type, FunctionType, staticmethod, classmethod, property),
+    *(int, float, type(None), type, FunctionType, property),
     *(functools.cached_property, GetSetDescriptorType, MemberDescriptorType),
 )
 
@@ -149,6 +149,8 @@ def variables_of(value: Any) -> dict[str, object]:
 def _may_hold_text(value: Any) -> bool:
     if type(value) is ModuleType:  # one that nothing can import is pickled whole
         return value.__name__ not in sys.modules
+    if type(value) in (staticmethod, classmethod):
+        return _may_hold_text(value.__func__)
     return not issubclass(type(value), _NUMBERS_AND_CODE)
 
 

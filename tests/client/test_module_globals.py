@@ -189,10 +189,18 @@ def test_only_the_same_value_in_env_lets_a_scripts_secret_go(monkeypatch, secret
     assert secret.encode() in dump({"OTHER": secret}).shared[0].data
 
 
+@pytest.mark.parametrize("held", [{"password": "swordfish"}, "pwd=swordfish", "db://a:swordfish@b"])
+def test_a_plain_word_is_a_secret_where_its_label_says_so(monkeypatch, held):
+    monkeypatch.setenv("ZZ_PASSWORD", "swordfish")
+    with pytest.raises(UsageError, match="ZZ_PASSWORD"):
+        CallPickler(guard=PrivateValues({}).check_script).dump(lambda: held, ())
+
+
 SCRIPT_HOLDERS = {
     "HELD = {'headers': [('Authorization', KEY)]}": "HELD",
     "HELD = argparse.Namespace(key=KEY)": "HELD",
     "class Config: HELD = KEY": "Config",
+    "class Config: HELD = staticmethod(functools.partial(str, KEY))": "Config",
     "@dataclass\nclass Config: key: str\nHELD = Config(KEY)": "HELD",
     "@dataclass(slots=True)\nclass Config: key: str\nHELD = Config(KEY)": "HELD",
     "HELD = [KEY]; HELD += [HELD] * 1000": "HELD",
@@ -242,22 +250,25 @@ def test_a_script_that_gives_no_secret_away_runs(tmp_path, monkeypatch):
     assert (ran, counted) == ([7, "/data/cache/out", "password reset", None], 15)
 
 
-def test_a_global_that_is_set_at_run_time_is_sent_or_refused_and_never_stale(tmp_path, monkeypatch):
-    monkeypatch.setenv("ZZ_PASSWORD", "postgres")
-    monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
-    script = dedent("""
-        _capture = _Capture((), None, {"ZZ_KEY": None}, keyed=True)
-        mine.PROMPT = "You know postgres."
-        submit(mine.get)
-        mine.PROMPT = "Use " + os.environ["ZZ_KEY"]
+@pytest.mark.parametrize("value", ["'Use ' + KEY", "('me', KEY)", "numpy.array([KEY])"])
+def test_a_literal_does_not_stand_in_for_a_value_that_holds_more_than_a_secret(
+    tmp_path, monkeypatch, value
+):
+    monkeypatch.setenv("ZZ_PASSWORD", "swordfish")
+    script = dedent(f"""
+        import numpy
+        _capture = _Capture((), None, dict(ZZ_PASSWORD=None), keyed=True)
+        KEY = os.environ["ZZ_PASSWORD"]
+        mine.PROMPT = {value}
     """)
     mine = "PROMPT = 'old'\ndef get(): return PROMPT"
-    sent, refused = captured(tmp_path, script + refusal("submit(mine.get)"), mine).answers()
-    assert sent == "You know postgres."
-    assert "mine.PROMPT holds the environment variable ZZ_KEY" in refused
+    [refused] = captured(tmp_path, script + refusal("submit(mine.get)"), mine).answers()
+    assert "mine.PROMPT holds the environment variable ZZ_PASSWORD" in refused
 
 
-def test_an_object_that_the_import_makes_never_misses_its_secret(tmp_path, monkeypatch):
+def test_a_secret_that_the_top_level_puts_in_an_object_is_neither_sent_nor_missed(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("ZZ_KEY", "hush-hush-hush")
     mine = """
 from urllib.request import Request
@@ -265,13 +276,21 @@ MADE = Request("http://localhost", os.getenv("ZZ_KEY"))
 SET, CALLED, PLAIN = Request("http://localhost"), Request("http://localhost"), Request("http://a")
 SET.headers["Key"] = "Bearer " + os.environ.get("ZZ_KEY", "")
 CALLED.headers.update(Key=os.getenv("ZZ_KEY"))
+CODED = {}
+CODED["Key"] = os.getenv("ZZ_KEY", "").encode().hex()
+LOG = __import__("logging").getLogger()
+LOG.debug("a key: %s", bool(os.getenv("ZZ_KEY")))
+if __name__ == "__main__": PLAIN.add_header("Key", os.environ["ZZ_KEY"])
+def coded(): return CODED
+def one_coded(): return CODED["Key"]
 def made(): return MADE.data
 def set(): return SET.headers
 def called(): return CALLED.headers
-def plain(): return PLAIN.host"""
-    script = "".join(refusal(f"submit(mine.{one})") for one in ("made", "set", "called", "plain"))
+def plain(): return LOG.name and PLAIN.host"""
+    calls = ("coded", "one_coded", "made", "set", "called", "plain")
+    script = "".join(refusal(f"submit(mine.{one})") for one in calls)
     *refused, plain = captured(tmp_path, script, mine).answers()
-    assert all("is made from the environment variable ZZ_KEY" in one for one in refused)
+    assert all("the environment variable ZZ_KEY" in one for one in refused)
     assert plain == "a"
 
 

@@ -1,7 +1,8 @@
 """What a module's source works each global out from: the environment, or facts of the machine."""
 
 import ast
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 from askmesh.pickling.definitions import ENVIRONMENT_NAMES
 
@@ -11,6 +12,7 @@ Origins = dict[tuple[str, ...], set[str]]
 MACHINE = "<machine>"
 PUT_IN = "<put in>"
 """Goes before a variable that is put into a global later, as by `session.headers["Key"] = …`."""
+_PUTS = re.compile("update|set|add|append|insert|extend|mount|config|login|auth")
 _ASKS_THE_MACHINE = frozenset(
     {"is_available", "device_count", "cpu_count", "getpid", "mkdtemp", "gettempdir", "which"}
 )
@@ -21,21 +23,38 @@ def origins_of(module: ast.Module) -> Origins:
     for place, expressions in _assignments(module, (), ()):
         if found := {one for node in expressions for one in _origins(node, origins)}:
             origins.setdefault(place, set()).update(found)
-    for name, value in _changes(module):
+    for place, value in _changes(module.body):
         if found := {PUT_IN + one for one in _origins(value, origins) if PUT_IN not in one}:
-            origins.setdefault((name,), set()).update(found)
+            origins.setdefault(place, set()).update(found)
     return origins
 
 
-def _changes(scope: ast.AST) -> Iterator[tuple[str, ast.expr]]:
-    for node in ast.iter_child_nodes(scope):
+def is_never_true(test: ast.expr) -> bool:
+    """While its module is being imported."""
+    return bool(re.fullmatch(r"(\w+\.)?TYPE_CHECKING|__name__ == '__main__'", ast.unparse(test)))
+
+
+def _changes(nodes: Iterable[ast.AST]) -> Iterator[tuple[tuple[str, ...], ast.expr]]:
+    """Each global that the top level puts something into, with what that is."""
+    for node in nodes:
         match node:
-            case ast.Assign([ast.Attribute(target) | ast.Subscript(target)], value) | ast.Expr(
-                ast.Call(ast.Attribute(target)) as value
+            case ast.Assign(
+                [ast.Attribute(target, key) | ast.Subscript(target, ast.Constant(key))], value
             ):
-                yield from ((name, value) for name in list(_dotted_names(target))[-1:])
+                for place in _global_of(target):
+                    yield from ((place, value), ((*place, str(key)), value))
+            case ast.Expr(ast.Call(ast.Attribute(target, method)) as call) if _PUTS.match(method):
+                yield from ((place, call) for place in _global_of(target))
+            case ast.If(test, _, otherwise) if is_never_true(test):
+                yield from _changes(otherwise)
             case ast.If() | ast.Try() | ast.ExceptHandler() | ast.With():
-                yield from _changes(node)
+                yield from _changes(ast.iter_child_nodes(node))
+
+
+def _global_of(target: ast.expr) -> Iterator[tuple[str]]:
+    names = list(_dotted_names(target))
+    if names and ENVIRONMENT_NAMES.isdisjoint(names):
+        yield (names[-1],)
 
 
 _Assignment = tuple[tuple[str, ...], tuple[ast.expr, ...]]

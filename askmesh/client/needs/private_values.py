@@ -72,7 +72,8 @@ class PrivateValues:
         held = [
             name
             for name, value in os.environ.items()
-            if (name in origins and is_secret(name, value)) or _holds(what, data, name, needs)
+            if (origins & {name, PUT_IN + name} and is_secret(name, value))
+            or _holds(data, name, needs)
         ]
         for name in held:
             if set_later is not None and self._would_lose_more(set_later, name, needs):
@@ -131,12 +132,11 @@ class PrivateValues:
         return name in os.environ and name not in self._env and name not in _OF_THE_WORKER
 
 
-def _holds(what: str, data: bytes, name: str, needs: CallNeeds) -> bool:
+def _holds(data: bytes, name: str, needs: CallNeeds) -> bool:
     """With its name beside it, the value is from a copy of the environment."""
-    if len(value := os.environ[name]) < _SECRET_CHARS or os.fsencode(value) not in data:
+    if len(value := os.environ[name]) < _SECRET_CHARS or not is_in(value, data):
         return False
-    gives_away = is_secret(name, value) and not is_by_chance(value, what, data)
-    return gives_away or needs.mentions_variable(name) or os.fsencode(name) in data
+    return is_secret(name, value) or needs.mentions_variable(name) or os.fsencode(name) in data
 
 
 def _take_out(what: str, holder: str, name: str) -> UsageError:

@@ -7,6 +7,7 @@ _SECRET_NAME = re.compile("KEY|TOKEN(?!I[SZ])|SECRET|PASSW|CREDENTIAL", re.IGNOR
 _COLUMN_NAME = re.compile("(SORT|PARTITION|FOREIGN)_KEY$|KEY_(COLUMN|FIELD)", re.IGNORECASE)
 PLAIN_WORD = re.compile("[a-z]{1,11}")
 _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
+_LABELLED = rb":%b@|(?i:password|pwd|secret|api_key|token|bearer)\W{1,8}%b\b"
 # In data, `key` and `token` are everyday words, so these are narrower.
 _CREDENTIAL_NAME = re.compile(
     r"(passw(or)?d|secret|(api|secret|access|private)[-_]?key|(?P<token>token))$", re.IGNORECASE
@@ -30,7 +31,8 @@ def is_by_chance(value: str, holder: str, data: bytes) -> bool:
     """A word such as `postgres` may be in any text."""
     if not PLAIN_WORD.fullmatch(value):
         return False
-    return not (_SECRET_NAME.search(holder) or f":{value}@".encode() in data)
+    is_labelled = re.search(_LABELLED % (value.encode(), value.encode()), data)
+    return not (_SECRET_NAME.search(holder) or is_labelled)
 
 
 def is_credential(name: object, text: str) -> bool:

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import os
-import re
 import sys
 import warnings
 from collections import Counter
@@ -21,7 +20,7 @@ from askmesh.client.gitignore import IgnoreRules
 from askmesh.client.inputs import readable
 from askmesh.client.needs.bindings import Bindings, bindings_of
 from askmesh.client.needs.distributions import SITE_FOLDERS
-from askmesh.client.needs.origins import Origins, origins_of
+from askmesh.client.needs.origins import Origins, is_never_true, origins_of
 from askmesh.errors import UsageError
 from askmesh.limits import MIB
 from askmesh.pickling.definitions import ANY_MODULE, IMPORTERS, picks_modules
@@ -225,7 +224,7 @@ def _imports(tree: ast.AST) -> Iterator[str]:
                 used.add(base := "." * level + (module or ""))
                 yield base
                 yield from (base + "." * bool(module) + one.name for one in names)
-            case ast.If(test, _, otherwise) if _is_never_true(ast.unparse(test)):
+            case ast.If(test, _, otherwise) if is_never_true(test):
                 waiting += otherwise
                 continue
             case ast.Call(function, [ast.Constant(str(name)), *more], keywords):
@@ -239,10 +238,6 @@ def _imports(tree: ast.AST) -> Iterator[str]:
         waiting += ast.iter_child_nodes(node)
     if picks_modules(used):
         yield ANY_MODULE
-
-
-def _is_never_true(test: str) -> bool:
-    return bool(re.fullmatch(r"(\w+\.)?TYPE_CHECKING|__name__ == '__main__'", test))
 
 
 def _exports(module: ast.Module) -> Iterator[object]:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from askmesh.dialects import content
 from askmesh.dialects.asked import (
@@ -48,6 +48,8 @@ class _Tool(Lenient):
     type: str = "function"
     function: _Function | None = None
     allowed_tools: _Allowed | None = None
+    name: JsonValue = None
+    """Where other APIs have it. It is read only to be refused."""
 
 
 class _Format(SchemaFormat):
@@ -110,8 +112,8 @@ def _tools(request: _Request) -> tuple[list[ToolSpec], str | None]:
     if any(tool.type == "custom" for tool in request.tools or ()):
         raise UsageError("tools: a custom tool is served only at /v1/responses")
     for at, tool in enumerate(request.tools or ()):
-        if tool.type == "function" and tool.function is None:
-            raise misshapen_tool(at, '{"type": "function", "function": {"name": …}}')
+        if tool.type == "function" and tool.name and tool.function is None:
+            raise misshapen_tool(f"tools.{at}", '{"type": "function", "function": {"name": …}}')
     tools = [
         tool_of(one.name, one.description, one.parameters, one.strict)
         for one in _functions(request.tools or [])

@@ -120,11 +120,12 @@ def read_request(body: bytes) -> Asked:
 def _functions(tools: list[_Tool]) -> Iterator[ToolSpec]:
     """A provider's own tools are left out."""
     for at, tool in enumerate(tools):
-        if tool.type == "function" or (tool.parameters and tool.input_schema is None):
-            raise misshapen_tool(at, '{"name": …, "input_schema": …}')
-        if tool.type is None or tool.type == "custom":
+        is_own = tool.type in (None, "custom")
+        if tool.type == "function" or (is_own and tool.parameters and tool.input_schema is None):
+            raise misshapen_tool(f"tools.{at}", '{"name": …, "input_schema": …}')
+        if is_own:
             yield tool_of(tool.name, tool.description, tool.input_schema, tool.strict)
-        elif tool.type.startswith(_RUN_BY_CALLER):
+        elif tool.type and tool.type.startswith(_RUN_BY_CALLER):
             raise schemaless_tool(tool.type)
 
 

@@ -77,10 +77,10 @@ def read_request(body: bytes, history_of: Callable[[str], Sequence[Turn]]) -> As
     turns = read_turns("input", _groups(items), ResponseItem, _turns)
     history = (*(history_of(earlier) if earlier else ()), *turns)
     toolbox = Toolbox()
-    toolbox.add(request.tools or ())
+    toolbox.add("tools", request.tools or ())
     for at, item in enumerate(items):
         if item.get("type") == "additional_tools":
-            toolbox.add(parse("input", at, item, ResponseItem).tools or ())
+            toolbox.add(f"input.{at}.tools", parse("input", at, item, ResponseItem).tools or ())
     extra = request.model_extra or {}
     text, reasoning = request.text or _Text(), request.reasoning or _Reasoning()
     steering: Members = {name: extra.get(name) for name in _PASSED_ON}

@@ -30,16 +30,18 @@ class Toolbox:
         self.specs: list[ToolSpec] = []
         self._by_name: dict[str, CallersTool] = {}
 
-    def add(self, tools: Iterable[ResponseTool], namespace: str | None = None) -> None:
+    def add(self, place: str, tools: Iterable[ResponseTool], namespace: str | None = None) -> None:
         """A provider's own tools are left out."""
         for at, tool in enumerate(tools):
             if tool.type == "function" and (
                 not tool.name or (tool.input_schema and not tool.parameters)
             ):
-                raise misshapen_tool(at, '{"type": "function", "name": …, "parameters": …}')
+                raise misshapen_tool(
+                    f"{place}.{at}", '{"type": "function", "name": …, "parameters": …}'
+                )
             name = _flat_name(tool.name, namespace)
             if tool.type == "namespace":
-                self.add(tool.tools or (), tool.name)
+                self.add(f"{place}.{at}.tools", tool.tools or (), tool.name)
             elif tool.type in _RUN_BY_CALLER:
                 raise schemaless_tool(tool.type)
             elif tool.type in ("function", "custom") and name not in self._by_name:
