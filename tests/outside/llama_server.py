@@ -2,13 +2,14 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from tests.support.hubs import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -52,8 +53,7 @@ def llama_server(log):
 @contextmanager
 def serving(log, *options):
     command = [installed_server(), *options, "--offline", "--no-ui"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command += ["--host", "127.0.0.1", "--port", str(port), "--threads", "1"]
     with (
         log.open("wb") as out,

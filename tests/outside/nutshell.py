@@ -14,6 +14,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from tests.support.hubs import free_port
+
 VENV = Path(__file__).parents[2] / ".cache" / "nutshell"
 
 
@@ -36,8 +38,7 @@ class Nutshell:
 
     def __init__(self, folder):
         self.folder = folder
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.process = None
 

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import sqlite3
 from contextlib import closing
 
@@ -22,6 +21,7 @@ from tests.outside.nutshell import foreign_invoice, mint, nutshell  # noqa: F401
 from tests.outside.purses import purse  # noqa: F401
 from tests.support.cli import COUNT, cli, finish, start
 from tests.support.context import step
+from tests.support.hubs import free_port
 from tests.support.manual import ROOT, blocks, run_example
 from tests.support.model import ModelServer, Raw, Refuse, call, delta, sse
 
@@ -38,8 +38,7 @@ class Market:
         self.earlier_fees_sat = mint.mint.fees_sat()
 
     async def open(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.hub = f"127.0.0.1:{probe.getsockname()[1]}"
+        self.hub = f"127.0.0.1:{free_port()}"
         await succeed(self.folder / "hub", "init", "--hub", self.hub)
         update_toml(self.folder / "hub" / "config.toml", {"hub": {"open": True}})
         await self.run(self.folder / "hub", "hub")

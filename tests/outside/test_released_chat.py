@@ -1,7 +1,6 @@
 """Model calls between this version and the first release."""
 
 import json
-import socket
 from contextlib import AsyncExitStack
 
 import openai
@@ -10,6 +9,7 @@ import pytest
 from askmesh import Client
 from tests.outside.machines import Machine
 from tests.support.gateways import ROUTES, gateway_of
+from tests.support.hubs import free_port
 from tests.support.model import ModelServer, Refuse, Say
 
 
@@ -20,8 +20,7 @@ async def pair(tmp_path):
 
     async def start(*, old_seller):
         seller.is_old, buyer.is_old = old_seller, not old_seller
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            hub = f"127.0.0.1:{probe.getsockname()[1]}"
+        hub = f"127.0.0.1:{free_port()}"
         await seller.run("init", "--hub", hub)
         seller.configure({"models": {"default": model.table()}})
         await seller.start_node()

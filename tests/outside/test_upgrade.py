@@ -8,7 +8,6 @@ import asyncio
 import hashlib
 import json
 import random
-import socket
 import time
 from collections import Counter
 from uuid import uuid4
@@ -19,6 +18,7 @@ from askmesh.protocol.features import FIRST_VERSION, VERSION
 from tests.outside.machines import Machine
 from tests.outside.nutshell import nutshell  # noqa: F401
 from tests.support.cli import COUNT, ECHO, until
+from tests.support.hubs import free_port
 from tests.support.model import ModelServer, call
 from tests.support.wat import program, show, wasi
 
@@ -139,8 +139,7 @@ async def mesh(tmp_path, nutshell):  # noqa: F811
 async def found(mesh):
     server = mesh.server
     assert (await server.run("--version")).text == f"askmesh {FIRST_VERSION}"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        hub = f"127.0.0.1:{probe.getsockname()[1]}"
+    hub = f"127.0.0.1:{free_port()}"
     await mesh.mint.ready()
     for number, machine in enumerate(mesh.machines, 1):
         entry = (

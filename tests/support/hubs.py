@@ -42,7 +42,7 @@ def reserved_port():
 
 
 def free_port():
-    """For another project's server."""
+    """Nothing holds it, so any server can take it, and so can another test."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 

@@ -47,7 +47,8 @@ class Completions(RequestWriter):
                 images.append(turn.images)
         if images:
             messages.append(_images_message(images))
-        return Prompt(b'"messages":[%b]%b' % (b",".join(messages), self._tools_member(request)))
+        prompt = b'"messages":' + json_array(messages)
+        return Prompt(prompt + self._tools_member(request))
 
     def controls(
         self, request: ModelRequest, max_tokens: int, refused: Set[str], *, stream: bool

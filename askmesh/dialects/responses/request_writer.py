@@ -6,7 +6,7 @@ from pydantic_core import to_json
 
 from askmesh.dialects.content import Part, data_url, parts_of
 from askmesh.dialects.echo import echo_for, objects_in, reasoning_field, strings_in
-from askmesh.dialects.json_shapes import Members, arguments_of, without_nulls
+from askmesh.dialects.json_shapes import Members, arguments_of, json_array, without_nulls
 from askmesh.dialects.partial_reply import PartialReply
 from askmesh.dialects.request_writer import (
     ModelRequest,
@@ -27,8 +27,8 @@ class Responses(RequestWriter):
     route = "responses"
 
     def prompt(self, request: ModelRequest) -> Prompt:
-        items = b",".join(filter(None, self._turns.each(request.turns)))
-        return Prompt(b'"input":[%b]%b' % (items, self._tools_member(request)))
+        prompt = b'"input":' + json_array(filter(None, self._turns.each(request.turns)))
+        return Prompt(prompt + self._tools_member(request))
 
     def controls(
         self, request: ModelRequest, max_tokens: int, refused: Set[str], *, stream: bool

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 from askmesh import BlockingClient, UsageError
 from tests.support.function_jobs import add_cloudpickle
+from tests.support.hubs import free_port
 from tests.support.native import write
 from tests.support.package_index import package_index
 
@@ -45,8 +45,7 @@ class Mesh:
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     with package_index() as index:
         mesh = Mesh(tmp_path_factory.mktemp("mesh"), index)
         mesh.run("init", "--hub", address, "--native", home=mesh.server)
