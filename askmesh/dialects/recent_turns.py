@@ -14,7 +14,7 @@ from askmesh.dialects.json_shapes import Lenient, Members
 from askmesh.errors import UsageError
 from askmesh.limits import MIB
 from askmesh.protocol.chat import Turn
-from askmesh.protocol.wire import first_problem
+from askmesh.protocol.wire import first_problem, problem_at
 from askmesh.recent_values import RecentValues
 
 Shape = TypeVar("Shape", bound=Lenient)
@@ -51,8 +51,8 @@ def parse(field: str, index: int, message: Members, shape: type[Shape]) -> Shape
     except ValidationError as error:
         # Of a value that fits no kind that it may have, the deepest problem is the telling one.
         problem = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
-        names = (str(part)[:80] for part in problem["loc"] if not _KIND.match(str(part)))
-        raise UsageError(f"{field}.{index}.{'.'.join(names)}: {problem['msg']}") from None
+        names = (part for part in problem["loc"] if not _KIND.match(str(part)))
+        raise UsageError(problem_at((field, index, *names), problem["msg"])) from None
 
 
 def _read(

@@ -69,7 +69,7 @@ class CallPickler:
     def __init__(
         self,
         lookup: Lookup = lambda _: None,
-        guard: Guard = lambda *_: None,
+        guard: Guard | None = None,
         *,
         keyed: bool = False,
     ) -> None:
@@ -131,18 +131,16 @@ class CallPickler:
                 digest = self._digest(call, data)
             shared = (function, *function.shared)
             return PickledCall(data, shared, (), function.imports, function.definitions, digest)
-        splitter = Splitter(self._lookup, None if single else function)
+        splitter = Splitter(self._lookup, None if single else function, self._guard)
         splitter.arguments.update(map(id, single.reused if single else ()))
         part = splitter.split(call, [*args, *named.values()])
-        splitter.guard(part, self._guard)
         if self._keyed:
             digest = self._digest(call, part.data, part.slots)
         slots = tuple(part.slots.values())
         return PickledCall(part.data, part.shared, slots, part.imports, part.definitions, digest)
 
     def _share(self, value: object) -> Shared | None:
-        splitter = Splitter(self._lookup)
-        splitter.guard(part := splitter.split(value), self._guard)
+        part = Splitter(self._lookup, guard=self._guard).split(value)
         if part.slots:
             return None
         return part.as_shared(self._digest(value, part.data) if self._keyed else "")

@@ -46,7 +46,8 @@ _COPYABLE = (
 class ScriptVariable:
     name: str
     user: str
-    """The function or class that it travels in."""
+    """The name of the function or class that it travels in."""
+    is_of_class: bool
     data: bytes = field(repr=False)
 
 
@@ -89,13 +90,15 @@ class PicklePart:
 class Splitter:
     """Pickles one value."""
 
-    def __init__(self, lookup: Lookup, function: object = None) -> None:
+    def __init__(self, lookup: Lookup, function: object = None, guard: Guard | None = None) -> None:
+        """`guard` is asked about what `split` gives."""
         self.lookup = lookup
+        self._guard = guard
         self.function = function
         self.arguments: set[int] = set()
         self.annotations: set[int] = set()
         """Those of functions, which may be copied as the functions are."""
-        self._variables: dict[tuple[str, str, int], object] = {}
+        self._variables: dict[tuple[str, str, bool, int], object] = {}
         self._splits_containers = True
         self._parts: dict[int, tuple[object, tuple[str, Shared] | None]] = {}
         self._leaves: dict[int, tuple[object, Shared | None]] = {}
@@ -114,29 +117,26 @@ class Splitter:
         if self._is_torn():
             self._splits_containers = False
             part = self._attempt(value)
+        if self._guard and self._variables:
+            others = (found[1].data for _, found in self._parts.values() if found)
+            self._guard([part.data, *others], self._pickled_variables())
         return part
 
     def whole(self, value: object) -> PicklePart:
         return _PartPickler(self, splits=False).part(value)
 
     def note_variables(self, owner: Any) -> None:
-        for name, value in variables_of(owner).items():
-            user = f"the class {owner.__name__}" if isinstance(owner, type) else owner.__name__
-            self._variables[name, user, id(value)] = value
-
-    def guard(self, part: PicklePart, check: Guard) -> None:
-        """For what `split` has just given."""
-        if self._variables:
-            others = (found[1].data for _, found in self._parts.values() if found)
-            check([part.data, *others], self._pickled_variables())
+        if self._guard:
+            for name, value in variables_of(owner).items():
+                self._variables[name, owner.__name__, isinstance(owner, type), id(value)] = value
 
     def _pickled_variables(self) -> Iterator[ScriptVariable]:
         pickles: dict[int, bytes] = {}
-        for (name, user, identity), value in self._variables.items():
+        for (name, user, is_of_class, identity), value in self._variables.items():
             with suppress(UsageError):  # cloudpickle leaves out such members of a class
                 if identity not in pickles:
                     pickles[identity] = Splitter(self.lookup).whole(value).data
-                yield ScriptVariable(name, user, pickles[identity])
+                yield ScriptVariable(name, user, is_of_class, pickles[identity])
 
     def part_for(self, value: object) -> tuple[str, Shared] | None:
         """The persistent id and the shared value, if `value` is to be split off."""

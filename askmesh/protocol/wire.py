@@ -1,6 +1,7 @@
 """The base of every type that crosses a process boundary, and its common fields."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from annotated_types import Ge, Le, Lt, MaxLen, MinLen
@@ -85,9 +86,13 @@ def problem_in(what: str, error: ValidationError) -> Invalid:
 def first_problem(error: ValidationError) -> str:
     """One line on the first thing wrong. It never repeats the input, which may be private."""
     problem = error.errors(include_input=False, include_url=False)[0]
+    return problem_at(problem["loc"], problem["msg"])
+
+
+def problem_at(location: Iterable[object], message: str) -> str:
     # Pydantic follows a dictionary's wrong key with "[key]".
-    place = ".".join(str(part)[:80] for part in problem["loc"] if part != "[key]")
-    message = problem["msg"].removeprefix("Value error, ")[:300]
+    place = ".".join(str(part)[:80] for part in location if part != "[key]")
+    message = message.removeprefix("Value error, ")[:300]
     return f"{place}: {message}" if place else message
 
 

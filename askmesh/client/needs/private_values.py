@@ -52,9 +52,9 @@ class PrivateValues:
         for one in sorted(variables, key=lambda one: len(one.data)):
             for name, value in secrets.items():
                 if is_in(value, one.data) and not is_by_chance(value, one.name, one.data):
-                    is_of_class = one.user.startswith("the class ")
-                    holder = f"the definition of {one.user}" if is_of_class else one.name
-                    raise _take_out(f"{one.name}, which {one.user} uses,", holder, name)
+                    user = f"the class {one.user}" if one.is_of_class else one.user
+                    holder = f"the definition of {user}" if one.is_of_class else one.name
+                    raise _take_out(f"{one.name}, which {user} uses,", holder, name)
 
     def check_data_files(self, files: Mapping[str, bytes]) -> None:
         for name, value in self._secrets_in(files.values()).items():

@@ -33,6 +33,7 @@ from askmesh.protocol.messages import Accept, read_messages, sign_messages
 from askmesh.protocol.nostr.events import Kind
 from askmesh.protocol.receipts import Receipt, Report, read_receipt, sign_receipt
 from askmesh.protocol.wire import sha256
+from askmesh.web_server import running
 
 
 class Side:
@@ -145,13 +146,13 @@ async def main(role, home, relay_url, other):
             app.router.add_post("/v1/chat/completions", Buyer(keys, relay, other).complete)
         else:
             Seller(keys, relay, partial(http.post, f"{other}/chat/completions"), tasks)
-        await (runner := web.AppRunner(app, access_log=None)).setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        await online.wait()
-        gc.freeze()
-        gc.set_threshold(10_000)  # as in askmesh's own commands
-        print(runner.addresses[0][1], flush=True)
-        await asyncio.Future()
+        async with running(app) as runner:
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            await online.wait()
+            gc.freeze()
+            gc.set_threshold(10_000)  # as in askmesh's own commands
+            print(runner.addresses[0][1], flush=True)
+            await asyncio.Future()
 
 
 if __name__ == "__main__":
